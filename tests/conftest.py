@@ -1,0 +1,35 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def _folder_from(variable):
+    if variable in os.environ:
+        return Path(os.environ[variable])
+    reason = f"needs real files: set {variable} to the folder that holds them"
+    if os.environ.get("PHYLO_PPL_REQUIRE_DATA"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    """Published data sets, laid out as `pp.datasets` names them."""
+    return _folder_from("PHYLO_PPL_DATA")
+
+
+@pytest.fixture(scope="session")
+def wild_dir():
+    """Files as other programs save them."""
+    return _folder_from("PHYLO_PPL_WILD")
