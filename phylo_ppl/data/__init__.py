@@ -1,0 +1,20 @@
+"""Trees and trait data, as immutable pytrees."""
+
+from phylo_ppl.data import limits
+from phylo_ppl.data.cells import Kind
+from phylo_ppl.data.characters import Characters
+from phylo_ppl.data.errors import DataError, MatchError
+from phylo_ppl.data.matching import match
+from phylo_ppl.data.syntax import quote_label
+from phylo_ppl.data.tree import Tree
+
+__all__ = [
+    "Characters",
+    "DataError",
+    "Kind",
+    "MatchError",
+    "Tree",
+    "limits",
+    "match",
+    "quote_label",
+]

@@ -1,0 +1,37 @@
+"""Helpers for code that runs both on concrete arrays and on tracers."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+type Array = Any
+"""A NumPy array, or a JAX tracer inside a transformation."""
+
+
+def is_traced(*values: object) -> bool:
+    """Say whether any of the values is a JAX tracer."""
+    return any(isinstance(value, jax.core.Tracer) for value in values)
+
+
+def on_common_backend(*values: Array) -> tuple[Any, ...]:
+    """Return `jax.numpy` or `numpy`, followed by the values as its arrays.
+
+    Concrete values stay in NumPy because each eager JAX operation would be compiled.
+    """
+    backend = jnp if is_traced(*values) else np
+    return backend, *(backend.asarray(value) for value in values)
+
+
+def read_only(values: ArrayLike, dtype: DTypeLike) -> np.ndarray:
+    """Return a copy that cannot be written to."""
+    return sealed(np.array(values, dtype=dtype, order="C"))
+
+
+def sealed(array: Array) -> Array:
+    """Make a new array read-only, in place. A tracer already is."""
+    if isinstance(array, np.ndarray):
+        array.flags.writeable = False
+    return array

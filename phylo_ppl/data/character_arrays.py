@@ -1,0 +1,180 @@
+"""The arrays of discrete characters, and what can be done with them under `jax.jit`."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from phylo_ppl.data.arrays import Array, on_common_backend, sealed
+from phylo_ppl.data.cells import CharacterInfo
+from phylo_ppl.data.errors import DataError, MatchError, count, excerpt, unknown_name
+from phylo_ppl.data.names import Interned, find_name
+from phylo_ppl.data.pairing import pair_names
+from phylo_ppl.data.text_table import as_tuple
+from phylo_ppl.data.tree_arrays import TreeArrays
+
+type Selection = int | str | slice | Iterable[int | str]
+type _Static = tuple[Interned[str], Interned[CharacterInfo]]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CharacterArrays:
+    """The part of `Characters` that is a pytree. Everything here also works on traced data."""
+
+    likelihoods: Array
+    kinds: Array
+    _taxa: Interned[str]
+    _info: Interned[CharacterInfo]
+
+    def tree_flatten(self) -> tuple[tuple[Array, Array], _Static]:
+        """Split into array leaves and static names."""
+        return (self.likelihoods, self.kinds), (self._taxa, self._info)
+
+    @classmethod
+    def tree_unflatten(cls, static: _Static, leaves: Any) -> Self:
+        """Undo `tree_flatten`, unchecked: JAX passes placeholders through here."""
+        return cls(*[*leaves, *static])
+
+    @property
+    def taxa(self) -> tuple[str, ...]:
+        """The names of the rows, as their source wrote and ordered them."""
+        return self._taxa.items
+
+    @property
+    def info(self) -> tuple[CharacterInfo, ...]:
+        """For each character, its name, states, data type, sets, and if ordered or excluded."""
+        return self._info.items
+
+    @property
+    def num_characters(self) -> int:
+        """The number of characters."""
+        return len(self.info)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The name of each character; its number from 1 where the source gave none."""
+        return tuple(info.name for info in self.info)
+
+    @property
+    def states_by_character(self) -> tuple[tuple[str, ...], ...]:
+        """The states of each character, in the order of the last axis of `tips`."""
+        return tuple(info.states for info in self.info)
+
+    @property
+    def num_states(self) -> int:
+        """The size of the largest state space."""
+        return self.likelihoods.shape[-1]
+
+    @property
+    def states(self) -> tuple[str, ...]:
+        """Labels for the last axis of `tips`.
+
+        These are the states' names if the characters agree on them, and otherwise the positions
+        "0", "1", ...; `states_by_character` then has the names.
+        """
+        spaces = set(self.states_by_character)
+        longest = max(spaces, key=len)
+        if all(space == longest[: len(space)] for space in spaces):
+            return longest
+        return tuple(map(str, range(len(longest))))
+
+    @property
+    def ordered(self) -> tuple[bool, ...]:
+        """For each character, whether its file declares it ordered."""
+        return tuple(info.ordered for info in self.info)
+
+    @property
+    def excluded(self) -> tuple[bool, ...]:
+        """For each character, whether its file excludes it. See `drop_excluded`."""
+        return tuple(info.excluded for info in self.info)
+
+    @property
+    def character_sets(self) -> dict[str, tuple[int, ...]]:
+        """The positions of the characters in each named set."""
+        sets: dict[str, list[int]] = {}
+        for position, info in enumerate(self.info):
+            for name in info.sets:
+                sets.setdefault(name, []).append(position)
+        return {name: tuple(positions) for name, positions in sets.items()}
+
+    def __len__(self) -> int:
+        return self.num_characters
+
+    def __getitem__(self, selection: Selection) -> Self:
+        """Select characters by name, by position from 0, or by the name of a character set."""
+        return self._take(select(self.names, selection, self.character_sets))
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self._take([position]) for position in range(self.num_characters))
+
+    def _take(self, positions: Sequence[int]) -> Self:
+        info = Interned(self.info[position] for position in positions)
+        num_states = max(len(character.states) for character in info.items)
+        _, likelihoods, kinds = on_common_backend(self.likelihoods, self.kinds)
+        rows = np.array(positions)
+        return replace(
+            self,
+            likelihoods=sealed(likelihoods[rows, :, :num_states]),
+            kinds=sealed(kinds[rows]),
+            _info=info,
+        )
+
+    def tips(self, tree: TreeArrays) -> Array:
+        """Return the observations for a likelihood: 1 for each state that a tip may be in.
+
+        Returns
+        -------
+        float64 array, shape (tips, states), or (characters, tips, states) for several characters
+            Rows are in the order of `tree.tip_names`. A character with fewer states than the
+            largest is padded with zeros.
+
+        Raises
+        ------
+        MatchError
+            If the tree and the data have different taxa; see `match`.
+        """
+        _, likelihoods = on_common_backend(self.likelihoods)
+        if self.num_characters == 1:
+            likelihoods = likelihoods.reshape(likelihoods.shape[1:])
+        if self._taxa is tree._tips:
+            return likelihoods
+        pairing = pair_names(tree._tips, self._taxa)
+        if not pairing.is_complete:
+            raise pairing.error()
+        if pairing.repeats:
+            first, second = (excerpt(self.taxa[row]) for row in pairing.repeats[0])
+            raise MatchError(
+                f"The rows {first} and {second} name the same tip. Remove one, or merge rows "
+                "that agree with tree, data = match(tree, data)."
+            )
+        return likelihoods[..., pairing.rows, :]
+
+
+def select(
+    names: Sequence[str],
+    selection: Selection,
+    sets: Mapping[str, Sequence[int]],
+    noun: str = "character",
+) -> list[int]:
+    """Return the positions that names, positions, names of sets or a slice stand for."""
+    positions: list[int] = []
+    if isinstance(selection, slice):
+        positions += range(len(names))[selection]
+    known = Interned([*names, *(name for name in sets if name not in names)])
+    for key in () if isinstance(selection, slice) else as_tuple(selection):
+        if isinstance(key, str):
+            found = find_name(known, key)
+            if found < 0:
+                raise unknown_name(noun, key, known.items)
+            positions += [found] if found < len(names) else sets[known.items[found]]
+        elif np.asarray(key).dtype.kind in "iu" and -len(names) <= key < len(names):
+            positions.append(int(key) % len(names))
+        else:
+            raise DataError(
+                f"{key!r} is not the name or position of a {noun}: there are "
+                f"{count(len(names), noun)}, counted from 0."
+            )
+    if not positions:
+        raise DataError("The selection holds no characters.")
+    return list(dict.fromkeys(positions))

@@ -1,0 +1,350 @@
+"""Discrete characters of a set of taxa."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+
+from phylo_ppl.data import character_exchange
+from phylo_ppl.data.arrays import sealed
+from phylo_ppl.data.cells import CharacterInfo, Column, Kind, fill_arrays, read_back
+from phylo_ppl.data.character_arrays import CharacterArrays
+from phylo_ppl.data.coding import States, checked_states, code_columns, states_by_name
+from phylo_ppl.data.errors import DataError, count, excerpt, list_some, unknown_name
+from phylo_ppl.data.names import Interned, find_name, repeated
+from phylo_ppl.data.text_table import TextColumn, cell_text
+from phylo_ppl.data.tree_arrays import TreeArrays
+
+if TYPE_CHECKING:
+    import dendropy
+    import pandas as pd
+    import xarray as xr
+
+_CHARACTERS_SHOWN = 8
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclass(frozen=True, eq=False, repr=False)
+class Characters(CharacterArrays):
+    """One or more discrete characters: immutable, and a JAX pytree.
+
+    Get them from `read_characters` or a `from_*` method. `data[key]` selects characters by name,
+    position, slice, list or character set. Data sets with the same taxa, character names and
+    states share one compilation.
+
+    Attributes
+    ----------
+    likelihoods : float64 array, shape (characters, taxa, states)
+        1 for each state that a taxon may be in, in the order of `taxa`. Models use `tips`.
+    kinds : int8 array, shape (characters, taxa)
+        The `Kind` of each cell: observed, uncertain, polymorphic, missing or gap.
+
+    Examples
+    --------
+    >>> from phylo_ppl.data import Tree
+    >>> trait = Characters.from_dict({"C": "live", "A": "eggs", "B": None})
+    >>> trait.states
+    ('eggs', 'live')
+    >>> trait.tips(Tree.from_newick("((A:1,B:1):1,C:2);")).tolist()
+    [[1.0, 0.0], [1.0, 1.0], [0.0, 1.0]]
+    """
+
+    @classmethod
+    def from_columns(cls, taxa: Sequence[str], columns: Sequence[Column]) -> "Characters":
+        """Build characters from what a reader found. Repeated rows are merged if they agree."""
+        if not taxa or not columns:
+            raise DataError("The data need at least one taxon and one character.")
+        info = [column.info for column in columns]
+        return cls._from_arrays(taxa, info, *fill_arrays(columns, len(taxa)))
+
+    @classmethod
+    def _from_arrays(
+        cls,
+        taxa: Sequence[str],
+        info: Sequence[CharacterInfo],
+        likelihoods: np.ndarray,
+        kinds: np.ndarray,
+    ) -> "Characters":
+        if twice := repeated(character.name for character in info):
+            raise DataError(f"Several characters are named {list_some(twice)}. Rename them.")
+        data = cls(sealed(likelihoods), sealed(kinds), Interned(taxa), Interned(info))
+        if len(set(taxa)) == len(taxa):
+            return data
+        first_row: dict[str, int] = {}
+        for row, taxon in enumerate(taxa):
+            if not data.rows_agree(first_row.setdefault(taxon, row), row):
+                raise conflicting_rows(taxon, taxon)
+        return data.take_rows(np.array(list(first_row.values())), list(first_row))
+
+    @classmethod
+    def from_dict(
+        cls,
+        observations: Mapping[str, Any],
+        *,
+        states: Sequence[str | int] | None = None,
+        name: str = "trait",
+        missing: str | Iterable[str] = (),
+    ) -> "Characters":
+        """Build one character from `{taxon: state}`.
+
+        Parameters
+        ----------
+        observations : mapping
+            A value is a state, None or NaN for missing, a set or list for "one of these", or
+            text as in a table: `"0&1"`, `"0/1"`, `"?"`, `"-"`.
+        name : str
+            The name of the character.
+        states, missing
+            As for `read_characters`.
+        """
+        taxa = [str(taxon) for taxon in observations]
+        column = TextColumn(name, [cell_text(value) for value in observations.values()], taxa)
+        return cls.from_columns(taxa, code_columns([column], states, missing))
+
+    @classmethod
+    def from_pandas(
+        cls,
+        table: "pd.DataFrame | pd.Series",
+        *,
+        states: States | None = None,
+        missing: str | Iterable[str] = (),
+    ) -> "Characters":
+        """Build one character from each column of a table that is indexed by taxon.
+
+        Values and keywords are as for `from_dict`. Categories declare a column's states.
+        """
+        return cls.from_columns(*character_exchange.columns_from_pandas(table, states, missing))
+
+    @classmethod
+    def from_dendropy(cls, matrix: "dendropy.CharacterMatrix") -> "Characters":
+        """Convert a discrete DendroPy matrix."""
+        return cls.from_columns(*character_exchange.columns_from_dendropy(matrix))
+
+    @classmethod
+    def from_tips(
+        cls,
+        tree: TreeArrays,
+        tips: ArrayLike,
+        *,
+        states: Sequence[str | int] | None = None,
+        names: Sequence[str] | None = None,
+    ) -> "Characters":
+        """Build characters from an array laid out as `tips` returns it, such as a simulated one.
+
+        Parameters
+        ----------
+        tree : Tree
+            It names the rows.
+        tips : array, shape (tips, states) or (characters, tips, states)
+            One-hot rows, 1 for each possible state, or any likelihoods.
+        states, names : sequence of str, optional
+            By default "0", "1", ... for states; "trait", or "1", "2", ..., for characters.
+        """
+        likelihoods = np.array(tips, dtype=np.float64)
+        if likelihoods.ndim not in (2, 3) or likelihoods.shape[-2] != tree.num_tips:
+            raise DataError(
+                f"tips has shape {likelihoods.shape}, but the tree needs ({tree.num_tips}, states) "
+                f"or (characters, {tree.num_tips}, states)."
+            )
+        likelihoods = likelihoods.reshape(-1, *likelihoods.shape[-2:])
+        num_characters, _, num_states = likelihoods.shape
+        space = checked_states(range(num_states) if states is None else states)
+        if names is None:
+            names = [str(n + 1) for n in range(num_characters)] if num_characters > 1 else ["trait"]
+        if (len(names), len(space)) != (num_characters, num_states):
+            raise DataError(
+                f"tips holds {count(num_characters, 'character')} of {num_states} states, but "
+                f"names has {len(names)} entries and states has {len(space)}."
+            )
+        possible = np.count_nonzero(likelihoods, axis=-1)
+        usable = (np.isfinite(likelihoods) & (likelihoods >= 0)).all(axis=-1) & (possible > 0)
+        if not usable.all():
+            raise DataError(
+                f"The row of {excerpt(tree.tip_names[np.nonzero(~usable)[1][0]])} in tips must be "
+                "finite, not negative and not all 0. Use a row of ones for a missing tip."
+            )
+        kinds = np.select(
+            [possible == 1, (likelihoods == 1).all(axis=-1)],
+            [Kind.OBSERVED, Kind.MISSING],
+            Kind.UNCERTAIN,
+        )
+        info = [CharacterInfo(str(name), space) for name in names]
+        return cls._from_arrays(tree.tip_names, info, likelihoods, kinds.astype(np.int8))
+
+    @classmethod
+    def from_xarray(cls, dataset: "xr.Dataset") -> "Characters":
+        """Rebuild the characters that `to_xarray` stored."""
+        return cls._from_arrays(*character_exchange.arrays_from_xarray(dataset))
+
+    def to_columns(self) -> Iterator[Column]:
+        """Yield each character as its distinct cells and their places, which writers need."""
+        return map(read_back, self.info, np.asarray(self.likelihoods), np.asarray(self.kinds))
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """Return a table of text: a state, `a&b`, `a/b`, `-` for a gap, or NaN for missing."""
+        return character_exchange.columns_to_pandas(self.taxa, self.to_columns())
+
+    def to_xarray(self) -> "xr.Dataset":
+        """Store everything over the dimensions `character`, `taxon` and `state`, for netCDF."""
+        return character_exchange.arrays_to_xarray(self)
+
+    def with_states(self, states: States) -> "Characters":
+        """Declare the state space: add states that no taxon has, reorder, or drop unused ones.
+
+        Parameters
+        ----------
+        states : sequence, or mapping from a character's name to a sequence
+            All the states, in order. It must include each one that a cell names.
+
+        Examples
+        --------
+        >>> Characters.from_dict({"A": 0, "B": 2}).with_states([0, 1, 2]).states
+        ('0', '1', '2')
+        """
+        declared = states_by_name(states, self.names)
+        spaces = [declared.get(info.name, info.states) for info in self.info]
+        return self._recode(spaces, self.states_by_character)
+
+    def rename_states(self, new_names: Mapping[Any, str] | Sequence[str]) -> "Characters":
+        """Rename states by `{old: new}`, or all of them in order. Equal names merge states.
+
+        Examples
+        --------
+        >>> Characters.from_dict({"A": 0, "B": 1}).rename_states({0: "no", 1: "yes"}).states
+        ('no', 'yes')
+        """
+        if isinstance(new_names, Mapping):
+            renames = {cell_text(old): cell_text(new) for old, new in new_names.items()}
+            known = sorted(set().union(*self.states_by_character))
+            for old in renames.keys() - known:
+                raise unknown_name("state", old, known)
+            renamed = [[renames.get(old, old) for old in info.states] for info in self.info]
+        elif len(new_names) == self.num_states:
+            renamed = [list(map(cell_text, new_names))[: len(info.states)] for info in self.info]
+        else:
+            raise DataError(f"Give one name for each of the states {list_some(self.states)}.")
+        return self._recode([checked_states(dict.fromkeys(names)) for names in renamed], renamed)
+
+    def rename_characters(self, names: Sequence[str]) -> "Characters":
+        """Give the characters new names, in order."""
+        if len(names) != len(self) or isinstance(names, str):
+            raise DataError(
+                f"Give a list with one name for each of {count(len(self), 'character')}."
+            )
+        info = [info._replace(name=name) for info, name in zip(self.info, names, strict=True)]
+        return self._from_arrays(self.taxa, info, self.likelihoods, self.kinds)
+
+    def drop_unused_states(self) -> "Characters":
+        """Keep, for each character, only the states that one of its cells names."""
+        spaces = [
+            tuple(state for state in info.states if state not in unused) or info.states
+            for info, unused in zip(self.info, self.unused_states, strict=True)
+        ]
+        return self._recode(spaces, self.states_by_character)
+
+    @property
+    def unused_states(self) -> tuple[tuple[str, ...], ...]:
+        """For each character, the declared states that no cell names."""
+        named = (np.asarray(self.likelihoods) > 0) & (np.asarray(self.kinds) < Kind.MISSING)[
+            ..., None
+        ]
+        return tuple(
+            tuple(state for state, is_used in zip(info.states, used, strict=False) if not is_used)
+            for info, used in zip(self.info, named.any(axis=1).tolist(), strict=True)
+        )
+
+    def _recode(
+        self, spaces: Sequence[tuple[str, ...]], renamed: Sequence[Sequence[str]]
+    ) -> "Characters":
+        """Move each old state, under its name in `renamed`, to its place in a new state space."""
+        old, kinds = np.asarray(self.likelihoods), np.array(self.kinds)
+        new = np.zeros((*kinds.shape, max(map(len, spaces))))
+        for character, (space, names) in enumerate(zip(spaces, renamed, strict=True)):
+            is_known = kinds[character] < Kind.MISSING
+            for name, values in zip(names, old[character].T, strict=False):
+                if (place := find_name(Interned(space), name)) >= 0:
+                    new[character, :, place] = np.maximum(new[character, :, place], values)
+                elif (holders := np.flatnonzero(is_known & (values > 0))).size:
+                    raise DataError(
+                        f"states= leaves out {excerpt(name)}, which "
+                        f"{excerpt(self.taxa[holders[0]])} has in character "
+                        f"{excerpt(self.info[character].name)}. Add it, or use "
+                        "rename_states to give the states other names."
+                    )
+            new[character, ~is_known, : len(space)] = 1
+        kinds[(kinds < Kind.MISSING) & (np.count_nonzero(new, axis=-1) == 1)] = Kind.OBSERVED
+        info = [
+            info if space == info.states else info._replace(states=space, datatype="standard")
+            for info, space in zip(self.info, spaces, strict=True)
+        ]
+        return self._from_arrays(self.taxa, info, new, kinds)
+
+    def drop_excluded(self) -> "Characters":
+        """Leave out the characters that the file excludes (EXSET, `exclude`, `ccode ]`)."""
+        return self[[position for position, out in enumerate(self.excluded) if not out]]
+
+    def take_rows(self, rows: np.ndarray, taxa: Sequence[str]) -> "Characters":
+        """Return the given rows under new names; -1 gives a row of missing data."""
+        likelihoods, kinds = (
+            np.take(np.asarray(self.likelihoods), rows, 1),
+            np.take(np.asarray(self.kinds), rows, 1),
+        )
+        sizes = np.array([len(states) for states in self.states_by_character])
+        likelihoods[:, rows < 0] = np.arange(self.num_states) < sizes[:, None, None]
+        kinds[:, rows < 0] = Kind.MISSING
+        return self._from_arrays(taxa, self.info, likelihoods, kinds)
+
+    def rows_agree(self, first: int, second: int) -> bool:
+        """Say whether two taxa, given by position, have the same cell in every character."""
+        arrays = np.asarray(self.likelihoods), np.asarray(self.kinds)
+        return all(np.array_equal(array[:, first], array[:, second]) for array in arrays)
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Characters)
+            and (self._taxa, self._info) == (other._taxa, other._info)
+            and np.array_equal(self.likelihoods, other.likelihoods)
+            and np.array_equal(self.kinds, other.kinds)
+        )
+
+    def __hash__(self) -> int:
+        return hash((self._taxa, self._info))
+
+    def __repr__(self) -> str:
+        heading = f"{count(len(self), 'character')} of {count(len(self.taxa), 'taxon', 'taxa')}"
+        if not isinstance(self.likelihoods, np.ndarray):
+            return heading
+        totals = Counter(info.datatype for info in self.info)
+        totals.update(ordered=sum(self.ordered), excluded=sum(self.excluded))
+        if len(self) > 1:
+            heading += ": " + ", ".join(f"{n:,} {word}" for word, n in totals.items() if n)
+        lines = [heading, *map(_summarize, self[:_CHARACTERS_SHOWN].to_columns())]
+        if len(self) > _CHARACTERS_SHOWN:
+            lines.append(f"and {len(self) - _CHARACTERS_SHOWN:,} more")
+        if self.character_sets:
+            lines.append(f"sets: {list_some(list(self.character_sets))}")
+        return "\n  ".join(lines)
+
+
+def conflicting_rows(first: str, second: str) -> DataError:
+    """Build the error for two rows that name one taxon and disagree."""
+    names = excerpt(first) if first == second else f"{excerpt(first)} ({excerpt(second)})"
+    return DataError(f"{names} has two rows with different values. Keep one, or merge them.")
+
+
+def _summarize(column: Column) -> str:
+    """Count a character's taxa by state, and its other cells by kind."""
+    by_state = dict.fromkeys(column.info.states, 0)
+    by_kind: Counter[Kind] = Counter()
+    for cell, total in zip(column.cells, np.bincount(column.codes).tolist(), strict=True):
+        if cell.kind == Kind.OBSERVED:
+            by_state[column.info.states[cell.states[0]]] += total
+        else:
+            by_kind[cell.kind] += total
+    states = ", ".join(f"{state} ({total:,})" for state, total in by_state.items())
+    others = "".join(f"; {total:,} {kind.name.lower()}" for kind, total in sorted(by_kind.items()))
+    return f"{column.info.name}: {states}{others}"

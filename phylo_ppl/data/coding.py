@@ -1,0 +1,207 @@
+"""How the text in a table's column becomes the states of a discrete character."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from phylo_ppl.data import limits
+from phylo_ppl.data.cells import Cell, CharacterInfo, Column, Kind
+from phylo_ppl.data.errors import DataError, excerpt, list_some, unknown_name
+from phylo_ppl.data.names import Interned, find_name, fold_name, repeated
+from phylo_ppl.data.text_table import GAP_MARKS, MISSING_MARKS, TextColumn, cell_text, missing_marks
+
+type States = Sequence[str | int] | Mapping[str, Sequence[str | int]]
+
+_CODE = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_WHOLE_NUMBER = re.compile(r"(-?[0-9]+)\.0+")
+_WHOLE_NUMBER_WITH_COMMA = re.compile(r"(-?[0-9]+),0+")
+_FRACTION = re.compile(r"[-+]?[0-9]*[.,][0-9]+([eE][-+]?[0-9]+)?")
+_JOINS = {"&": Kind.POLYMORPHIC, "+": Kind.POLYMORPHIC, "/": Kind.UNCERTAIN, "|": Kind.UNCERTAIN}
+_BRACKETS = {"()": Kind.POLYMORPHIC, "{}": Kind.UNCERTAIN}
+_LOOSE_JOIN = re.compile(r"[,;?]| and | or ")
+_MAYBE_MISSING = frozenset(["unknown", "missing", "no data", "nd", "n.d.", "n.a.", ".", "??", "--"])
+_BINARY_CODES = [("0", "1"), ("FALSE", "TRUE"), ("False", "True"), ("false", "true")]
+_IF_STATE = "if it is a state, declare all the states with states=[...]."
+
+
+class _Entry(NamedTuple):
+    """What one spelling in a column means."""
+
+    kind: Kind
+    states: tuple[str, ...] = ()
+
+
+def code_columns(
+    columns: Sequence[TextColumn], states: States | None, missing: str | Iterable[str]
+) -> list[Column]:
+    """Turn columns of text into characters. The keywords are those of `read_characters`."""
+    declared = states_by_name(states, [column.name for column in columns])
+    marks = missing_marks(missing)
+    return [_code_column(column, declared.get(column.name), marks) for column in columns]
+
+
+def states_by_name(states: States | None, names: Sequence[str]) -> dict[str, tuple[str, ...]]:
+    """Spell out a `states` keyword, which is one list for all characters or a list for each."""
+    if states is None:
+        return {}
+    lists = states if isinstance(states, Mapping) else dict.fromkeys(names, states)
+    for name in lists.keys() - set(names):
+        raise unknown_name("character", name, names)
+    return {name: checked_states(listed) for name, listed in lists.items()}
+
+
+def checked_states(states: Iterable[str | int]) -> tuple[str, ...]:
+    """Return a declared state space as distinct names."""
+    names = tuple(map(cell_text, states)) if isinstance(states, Iterable) else ()
+    if not names or "" in names or repeated(names):
+        raise DataError(f"states must list distinct names, such as ['no', 'yes'], not {states!r}.")
+    return names
+
+
+def _code_column(
+    column: TextColumn, declared: tuple[str, ...] | None, missing: frozenset[str]
+) -> Column:
+    counts = Counter(column.texts)
+    entries = {text: _parse_cell(text, declared or (), missing) for text in counts}
+    _read_decimal_commas(entries, declared or ())
+    states = declared or _infer_states(column, entries, counts, missing)
+
+    space = Interned(states)
+    cells = []
+    for text, entry in entries.items():
+        found = [find_name(space, state) for state in entry.states]
+        if -1 in found:
+            raise column.error(
+                text,
+                f"which is not among the declared states {list_some(states)}. Add it to states=, "
+                "or name it in missing= if it means unknown.",
+            )
+        cells.append(Cell.of(found, entry.kind) if found else Cell(entry.kind))
+    code = {text: index for index, text in enumerate(entries)}
+    codes = np.array([code[text] for text in column.texts])
+    return Column(CharacterInfo(column.name, states), tuple(cells), codes)
+
+
+def _parse_cell(text: str, declared: Sequence[str], missing: frozenset[str]) -> _Entry:
+    if text in declared:
+        return _Entry(Kind.OBSERVED, (text,))
+    if text in missing or text.lower() in MISSING_MARKS:
+        return _Entry(Kind.MISSING)
+    if text in GAP_MARKS:
+        return _Entry(Kind.GAP)
+
+    kind, parts = _BRACKETS.get(text[0] + text[-1]), [text]
+    joins = [join for join in _JOINS if join in text]
+    if kind is not None:
+        inside = text[1:-1].strip()
+        parts = re.split(r"[,&/]", inside)
+        if len(parts) == 1:
+            is_run_of_digits = inside.isdecimal() and inside not in declared
+            parts = list(inside) if is_run_of_digits else inside.split()
+    elif len(joins) == 1:
+        kind, parts = _JOINS[joins[0]], text.split(joins[0])
+    parts = [part.strip() for part in parts]
+    if kind is None or not parts or "" in parts:
+        kind, parts = Kind.OBSERVED, [text]
+    wholes = [_WHOLE_NUMBER.fullmatch(part) for part in parts]
+    return _Entry(
+        kind, tuple(whole[1] if whole else part for whole, part in zip(wholes, parts, strict=True))
+    )
+
+
+def _read_decimal_commas(entries: dict[str, _Entry], declared: Sequence[str]) -> None:
+    """Take '1,0' as the code 1 if all the states are so written, and not just a list of two."""
+    observed = [text for text, entry in entries.items() if entry.kind == Kind.OBSERVED]
+    if all(_WHOLE_NUMBER_WITH_COMMA.fullmatch(text) and text not in declared for text in observed):
+        entries.update({text: _Entry(Kind.OBSERVED, (text.split(",")[0],)) for text in observed})
+
+
+def _infer_states(
+    column: TextColumn, entries: dict[str, _Entry], counts: Counter[str], missing: frozenset[str]
+) -> tuple[str, ...]:
+    """List the states that a column uses, refusing any cell that could be read two ways."""
+    uses: Counter[str] = Counter()
+    first_text: dict[str, str] = {}
+    for text, entry in entries.items():
+        for state in entry.states:
+            uses[state] += counts[text]
+            first_text.setdefault(state, text)
+    codes = sorted(filter(_CODE.fullmatch, uses), key=int)
+    mostly_codes = 2 * sum(uses[code] for code in codes) > uses.total()
+
+    for state, text in first_text.items():
+        if _FRACTION.fullmatch(state) and not mostly_codes:
+            raise column.error(
+                text,
+                f"which looks like a measurement. Read those with read_traits, or, {_IF_STATE}",
+            )
+        if mostly_codes and not _CODE.fullmatch(state):
+            raise column.error(
+                text,
+                f"unlike the other states ({list_some(codes)}). Correct the row, writing several "
+                f"states as 0&1 or 0/1; if it means unknown, pass missing=[{excerpt(text)}]; "
+                + _IF_STATE,
+            )
+    limits.enforce("MAX_STATES", len(uses), f"states in column {excerpt(column.name)}")
+    _check_spellings(column, uses, first_text)
+    _check_meanings(column, entries, missing)
+
+    # A column that is all 1 is still a 0/1 character, and must line up with its neighbours.
+    for pair in _BINARY_CODES:
+        if uses.keys() <= set(pair):
+            return pair
+    return tuple(codes if mostly_codes else sorted(uses, key=fold_name))
+
+
+def _check_spellings(column: TextColumn, uses: Counter[str], first_text: dict[str, str]) -> None:
+    commonest: dict[str, str] = {}
+    for state, _ in uses.most_common():
+        commonest.setdefault(fold_name(state), state)
+    for state in uses:
+        if (other := commonest[fold_name(state)]) != state:
+            raise column.error(
+                first_text[state],
+                f"which differs from the state {excerpt(other)} only in letter case or spacing. "
+                f"To read them as one, pass states={sorted(commonest.values(), key=fold_name)}; "
+                "to keep them apart, list both there.",
+            )
+
+
+def _check_meanings(
+    column: TextColumn, entries: dict[str, _Entry], missing: frozenset[str]
+) -> None:
+    alone = {entry.states[0] for entry in entries.values() if entry.kind == Kind.OBSERVED}
+    for text, (kind, states) in entries.items():
+        # Beside "+" a dash may mean "absent", and beside "SA", "NA" may be North America.
+        has_counterpart = (kind == Kind.GAP and "+" in alone) or (text == "NA" and "SA" in alone)
+        if text not in missing and (has_counterpart or text.lower() in _MAYBE_MISSING):
+            raise column.error(
+                text,
+                "which may or may not be a state. If it means unknown, pass "
+                f"missing=[{excerpt(text)}]; {_IF_STATE}",
+            )
+        if len(states) > 1:
+            is_explicit = text[0] + text[-1] in _BRACKETS or all(map(_CODE.fullmatch, states))
+            has_mark = any(state.lower() in MISSING_MARKS | GAP_MARKS for state in states)
+            if has_mark or not (is_explicit or alone.intersection(states)):
+                raise column.error(
+                    text, "which may be one state or several. Declare the states with states=[...]."
+                )
+        elif states and _LOOSE_JOIN.search(text):
+            parts = {part.strip() for part in _LOOSE_JOIN.split(text)} - {""}
+            if parts <= alone:
+                raise column.error(
+                    text,
+                    "which seems to be made of other states. Write 'a&b' for both, 'a/b' for "
+                    f"either and '?' for unknown, or, {_IF_STATE}",
+                )
+
+
+def format_cell(cell: Cell, states: Sequence[str]) -> str | None:
+    """Write a cell as `code_columns` reads it; None if it is missing."""
+    if not cell.states:
+        return "-" if cell.kind == Kind.GAP else None
+    return ("&" if cell.kind == Kind.POLYMORPHIC else "/").join(states[i] for i in cell.states)

@@ -1,0 +1,108 @@
+"""Changes of topology, on tables of nodes in which children come before their parents."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from phylo_ppl.data.errors import DataError
+from phylo_ppl.data.nodes import NodeTable
+
+
+def keep_tips(nodes: NodeTable, tips: list[int]) -> NodeTable:
+    """Return the tree that joins two or more tips, from their common ancestor down."""
+    parent = nodes.parent.tolist()
+    kept_children = [0] * len(parent)
+    kept_tips = [0] * len(parent)
+    for tip in tips:
+        kept_tips[tip] = 1
+    for node, above in enumerate(parent[:-1]):
+        if kept_tips[node]:
+            kept_tips[above] += kept_tips[node]
+            kept_children[above] += 1
+
+    root = kept_tips.index(len(tips))
+    inside = (np.array(kept_tips) > 0) & (np.arange(len(parent)) <= root)
+    # One-child nodes of the original tree may be sampled ancestors, so only new ones go.
+    left_with_one = (np.array(kept_children) == 1) & (nodes.num_children > 1)
+    return take_subtree(_bypass(nodes, left_with_one), np.flatnonzero(inside & ~left_with_one))
+
+
+def take_subtree(nodes: NodeTable, rows: np.ndarray) -> NodeTable:
+    """Keep the rows of a subtree, its root last. A root edge stays only with the old root."""
+    subtree = nodes.take(rows)
+    if rows[-1] != len(nodes.parent) - 1:
+        subtree.lengths[-1] = np.nan
+    return subtree
+
+
+def _bypass(nodes: NodeTable, skipped: np.ndarray) -> NodeTable:
+    """Attach each node to its nearest ancestor that is not skipped, joining the branches."""
+    parent, lengths, skip = nodes.parent.tolist(), nodes.lengths.tolist(), skipped.tolist()
+    for node in range(len(parent) - 2, -1, -1):
+        above = parent[node]
+        if above >= 0 and skip[above]:
+            parent[node] = parent[above]
+            lengths[node] += lengths[above]
+    return replace(nodes, parent=np.array(parent), lengths=np.array(lengths), branch_fields=None)
+
+
+def root_on_outgroup(nodes: NodeTable, in_outgroup: np.ndarray) -> NodeTable:
+    """Root a tree on the branch that parts the marked tips from all the others."""
+    marked = in_outgroup.astype(int).tolist()
+    tips = (nodes.num_children == 0).astype(int).tolist()
+    for node, above in enumerate(nodes.parent[:-1].tolist()):
+        marked[above] += marked[node]
+        tips[above] += tips[node]
+    if not 0 < marked[-1] < tips[-1]:
+        raise DataError("An outgroup is some of the tips, but neither none nor all of them.")
+    if nodes.num_children[-1] == 1:  # a stem would end up as a tip without a name
+        stemless = np.arange(tips.index(tips[-1]) + 1)
+        return root_on_outgroup(take_subtree(nodes, stemless), in_outgroup[stemless])
+    # The outgroup may lie below the branch or, as the tree is drawn now, above it.
+    sides = {(marked[-1], marked[-1]), (0, tips[-1] - marked[-1])}
+    for node, below in enumerate(zip(marked, tips, strict=True)):
+        if below in sides:
+            return _root_above(nodes, node)
+    raise DataError(
+        "No branch parts the outgroup from the other tips. Name all the tips of one clade, "
+        "or a single tip."
+    )
+
+
+def _root_above(nodes: NodeTable, node: int) -> NodeTable:
+    """Put a new root in the middle of the branch above a node.
+
+    Labels and comments describe splits of an unrooted tree, so they move with their branches.
+    """
+    new_root = len(nodes.parent)
+    old_root = new_root - 1
+    path = [node]
+    while path[-1] != old_root:
+        path.append(int(nodes.parent[path[-1]]))
+
+    parent = np.append(nodes.parent, -1)
+    lengths = np.append(nodes.lengths, np.nan)
+    parent[path] = [new_root, new_root, *path[1:-1]]
+    lengths[path[1:]] = nodes.lengths[path[:-1]]
+    lengths[path[:2]] = nodes.lengths[node] / 2
+
+    def moved(texts: list[str]) -> list[str]:
+        for above, text in zip(path[1:], ["", *(texts[row] for row in path[1:-1])], strict=True):
+            texts[above] = text
+        return [*texts, ""]
+
+    rerooted = NodeTable(
+        parent,
+        lengths,
+        moved(list(nodes.labels)),
+        nodes.comments and moved(list(nodes.comments)),
+        rooted=True,
+        name=nodes.name,
+    )
+    children = np.flatnonzero(parent == old_root)
+    if len(children) > 1:
+        return rerooted
+    # The old root is now a mere point on a branch.
+    parent[children] = parent[old_root]
+    lengths[children] += lengths[old_root]
+    return rerooted.take(np.delete(np.arange(new_root + 1), old_root))

@@ -1,0 +1,90 @@
+"""Which row of a data set belongs to which tip of a tree."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from phylo_ppl.data.arrays import read_only
+from phylo_ppl.data.errors import MatchError, count, excerpt, list_some, near_matches
+from phylo_ppl.data.names import Interned, find_name
+
+_MOST_COMPARISONS = 100_000
+_MOST_HINTS = 5
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """The outcome of comparing tip names with the taxa of a data set.
+
+    Attributes
+    ----------
+    rows : ndarray of int
+        The row for each tip, or -1.
+    tips_without_data, taxa_without_tip : list of str
+        The names that only one side has.
+    repeats : list of (int, int)
+        Pairs of rows that name the same tip.
+    """
+
+    rows: np.ndarray
+    tips_without_data: list[str]
+    taxa_without_tip: list[str]
+    repeats: list[tuple[int, int]]
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether every name has a partner."""
+        return not self.tips_without_data and not self.taxa_without_tip
+
+    def error(self) -> MatchError:
+        """Build the error that counts both sides, shows near matches and names the remedies."""
+        matched = len(self.rows) - len(self.tips_without_data)
+        report = [f"The tree and the data do not have the same taxa; they share {matched:,}."]
+        for names, singular, plural in [
+            (self.tips_without_data, "tip has no data", "tips have no data"),
+            (self.taxa_without_tip, "taxon is not in the tree", "taxa are not in the tree"),
+        ]:
+            listing = f": {list_some(names)}" if names else ""
+            report.append(f"  {count(len(names), singular, plural)}{listing}")
+        if hints := self._near_pairs():
+            report.append(f"  Near matches (tree ~ data): {'; '.join(hints)}")
+        if matched:
+            report.append(
+                "Correct the names, or use tree, data = match(tree, data, unmatched=...): "
+                "'prune' keeps the taxa that are in both, and 'missing' keeps every tip."
+            )
+        else:
+            report.append(
+                "With no name in common, neither unmatched='prune' nor unmatched='missing' can "
+                "help. Check that the files belong together and that the rows are named by taxon "
+                "(taxon_column= for a file, the index for a DataFrame)."
+            )
+        return MatchError("\n".join(report))
+
+    def _near_pairs(self) -> list[str]:
+        candidates = self.taxa_without_tip[:_MOST_COMPARISONS]
+        hints = []
+        for tip in self.tips_without_data[: _MOST_COMPARISONS // (len(candidates) + 4) + 1]:
+            if near := near_matches(tip, candidates, cutoff=0.85):
+                hints.append(f"{excerpt(tip)} ~ {excerpt(near[0])}")
+            if len(hints) == _MOST_HINTS:
+                break
+        return hints
+
+
+@lru_cache(maxsize=8)
+def pair_names(tips: Interned[str], taxa: Interned[str]) -> Pairing:
+    """Pair names that are equal, or that differ in case or underscores and fit only one tip."""
+    rows = [-1] * len(tips.items)
+    without_tip, repeats = [], []
+    for row, taxon in enumerate(taxa.items):
+        tip = find_name(tips, taxon)
+        if tip < 0:
+            without_tip.append(taxon)
+        elif rows[tip] < 0:
+            rows[tip] = row
+        else:
+            repeats.append((rows[tip], row))
+    without_data = [name for name, row in zip(tips.items, rows, strict=True) if row < 0]
+    return Pairing(read_only(rows, np.intp), without_data, without_tip, repeats)

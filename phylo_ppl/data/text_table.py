@@ -1,0 +1,64 @@
+"""A table of text with one row a taxon, from a file or from pandas."""
+
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from phylo_ppl.data.errors import DataError, excerpt
+
+MISSING_MARKS = frozenset(["", "?", "na", "n/a", "#n/a", "nan", "null", "<na>"])
+"""Cells that mean "not known", in lower case."""
+
+GAP_MARKS = frozenset(["-", "\N{EN DASH}", "\N{EM DASH}", "\N{MINUS SIGN}"])
+
+
+@dataclass(frozen=True)
+class TextColumn:
+    """A column's name and cells, with the taxa and lines by which errors point at a cell."""
+
+    name: str
+    texts: Sequence[str]
+    taxa: Sequence[str]
+    lines: Sequence[int] | None = None
+
+    def error(self, text: str, problem: str) -> DataError:
+        """Build an error about the first cell that holds `text`."""
+        row = self.texts.index(text)
+        return DataError(
+            f"In column {excerpt(self.name)}, {excerpt(self.taxa[row])} has {excerpt(text)}, "
+            + problem,
+            self.lines[row] if self.lines else None,
+        )
+
+    def take(self, rows: Sequence[int]) -> "TextColumn":
+        """Return the column with its rows in another order."""
+        texts, taxa = ([values[row] for row in rows] for values in (self.texts, self.taxa))
+        return TextColumn(self.name, texts, taxa, self.lines and [self.lines[row] for row in rows])
+
+
+def missing_marks(missing: str | Iterable[str]) -> frozenset[str]:
+    """Spell out a `missing` keyword as the cells that it stands for."""
+    return frozenset(map(cell_text, as_tuple(missing)))
+
+
+def as_tuple[Item](values: Item | Iterable[Item]) -> tuple[Any, ...]:
+    """Let a keyword that takes several names or numbers take a single one too."""
+    single = isinstance(values, str) or not isinstance(values, Iterable)
+    return (values,) if single else tuple(values)  # type: ignore[arg-type]
+
+
+def cell_text(value: Hashable | Iterable[Hashable]) -> str:
+    """Write a Python value as the cell of a table would show it."""
+    if isinstance(value, str):
+        return value.strip()
+    if isinstance(value, float | np.floating):
+        if math.isnan(value):
+            return ""
+        return str(int(value)) if float(value).is_integer() else repr(float(value))
+    if isinstance(value, set | frozenset | list | tuple):
+        states = sorted(map(cell_text, value))
+        return "{" + "/".join(states) + "}" if len(states) > 1 else "".join(states)
+    return "" if value is None else str(value)

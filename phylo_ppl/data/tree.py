@@ -1,0 +1,393 @@
+"""The tree that models, readers and analyses share."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import ArrayLike
+
+from phylo_ppl.data import editing, node_names, tree_exchange
+from phylo_ppl.data.annotations import Annotation, parse_annotations
+from phylo_ppl.data.arrays import Array, is_traced, read_only
+from phylo_ppl.data.errors import DataError, count, line_at, list_some
+from phylo_ppl.data.lengths import ROUNDING, NegativeLengths, check_lengths, repair_lengths
+from phylo_ppl.data.names import Interned
+from phylo_ppl.data.newick import format_newick, parse_newick
+from phylo_ppl.data.nodes import NodeTable
+from phylo_ppl.data.syntax import split_statements
+from phylo_ppl.data.topology import canonical_order, link_nodes
+from phylo_ppl.data.tree_arrays import TreeArrays
+
+if TYPE_CHECKING:
+    import dendropy
+    import xarray as xr
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclass(frozen=True, eq=False, repr=False)
+class Tree(TreeArrays):
+    """An immutable rooted tree of any degree and depth, and a JAX pytree.
+
+    Tips come first, sorted by name. Internal nodes follow, sorted by the number of branches down
+    to their farthest tip and then by their first tip. So one topology has one order, children
+    come before parents, and the root is last. Trees on the same taxa with as many nodes share
+    one compilation. Two trees are equal if their names, topology and branch lengths are.
+
+    Get one from `read_tree`, `from_newick`, `from_parents` or `from_dendropy`. Labels, comments
+    and the root edge stay behind when a tree passes through a JAX transformation.
+
+    Attributes
+    ----------
+    parent : int32 array, shape (num_nodes,)
+        The parent of each node; -1 for the root.
+    branch_lengths : float64 array, shape (num_nodes,)
+        The branch above each node; 0 for the root, and NaN for the rest if the tree has none.
+    previous_sibling, last_child : int32 array, shape (num_nodes,)
+        The next lower child of the same parent, and a node's highest child; -1 for none.
+    preorder : int32 array, shape (num_nodes,)
+        The rank of each node in a depth-first walk that takes children in ascending order.
+    subtree_size : int32 array, shape (num_nodes,)
+        The number of nodes in each node's subtree, itself included.
+
+    Examples
+    --------
+    >>> tree = Tree.from_newick("(C:3,(B:1,A:1):2);")
+    >>> tree.tip_names, tree.parent.tolist(), tree.ages.tolist()
+    (('A', 'B', 'C'), [3, 3, 4, 4, -1], [0.0, 0.0, 0.0, 1.0, 3.0])
+    """
+
+    _source: NodeTable | None = None
+
+    @classmethod
+    def from_nodes(
+        cls,
+        nodes: NodeTable,
+        *,
+        missing_lengths: float | None = None,
+        negative_lengths: NegativeLengths = "error",
+    ) -> "Tree":
+        """Check a table of nodes and put it in order. The keywords are those of `read_tree`."""
+        order, subtree_size = canonical_order(nodes)
+        nodes = nodes.take(order)
+        links = link_nodes(nodes.parent, subtree_size)
+        tips = Interned(nodes.labels[: np.count_nonzero(subtree_size == 1)])
+        lengths = repair_lengths(nodes.lengths, missing_lengths, negative_lengths)
+        tree = cls(
+            **links._asdict(),
+            branch_lengths=read_only(np.append(lengths[:-1], 0), np.float64),
+            _tips=tips,
+            _source=replace(nodes, parent=links.parent, lengths=read_only(lengths, np.float64)),
+        )
+        check_lengths(lengths, tree.describe_node, when_reading=True)
+        return tree
+
+    @classmethod
+    def from_newick(
+        cls,
+        text: str,
+        *,
+        missing_lengths: float | None = None,
+        negative_lengths: NegativeLengths = "error",
+    ) -> "Tree":
+        """Parse one Newick tree. The keywords are those of `read_tree`."""
+        spans = list(split_statements(text))
+        if len(spans) != 1:
+            line = line_at(text, spans[1][1]) if spans else 1
+            raise DataError(f"The text holds {len(spans)} trees, and one was expected.", line)
+        nodes = parse_newick(text, *spans[0])
+        return cls.from_nodes(
+            nodes, missing_lengths=missing_lengths, negative_lengths=negative_lengths
+        )
+
+    @classmethod
+    def from_parents(
+        cls, parent: ArrayLike, branch_lengths: ArrayLike | None, names: Sequence[str]
+    ) -> "Tree":
+        """Build a tree from arrays over its nodes, in any order.
+
+        Parameters
+        ----------
+        parent : array of int
+            The position of each node's parent; -1 for the root.
+        branch_lengths : array of float or None
+            The branch above each node. The root's entry, unless 0 or NaN, is the root edge.
+        names : sequence of str
+            One for each node ("" for an unlabelled internal node), or one for each tip, in the
+            order in which the tips occur.
+
+        Examples
+        --------
+        >>> Tree.from_parents([-1, 0, 0], [0, 1, 2], ["B", "A"]).to_newick()
+        '(A:2.0,B:1.0);'
+        >>> Tree.node_order([-1, 0, 0], ["B", "A"]).tolist()
+        [2, 1, 0]
+        """
+        return cls.from_nodes(tree_exchange.nodes_from_arrays(parent, branch_lengths, names))
+
+    @staticmethod
+    def node_order(parent: ArrayLike, names: Sequence[str]) -> np.ndarray:
+        """Return where each node of `from_parents(parent, ..., names)` stands in `parent`.
+
+        Index any array over the original nodes with the result to bring it into tree order.
+        """
+        return canonical_order(tree_exchange.nodes_from_arrays(parent, None, names))[0]
+
+    @classmethod
+    def from_dendropy(cls, tree: "dendropy.Tree") -> "Tree":
+        """Convert a DendroPy tree, with its labels, rooting and root edge."""
+        return cls.from_nodes(tree_exchange.nodes_from_dendropy(tree))
+
+    @classmethod
+    def from_xarray(cls, dataset: "xr.Dataset") -> "Tree":
+        """Rebuild the tree that `to_xarray` stored."""
+        return cls.from_nodes(tree_exchange.nodes_from_xarray(dataset))
+
+    def to_nodes(self) -> NodeTable:
+        """Return all that is known of the tree as a table in node order."""
+        if self._source is not None:
+            return self._source
+        labels = self.tip_names + ("",) * (self.num_nodes - self.num_tips)
+        lengths = np.append(np.asarray(self.branch_lengths)[:-1], np.nan)
+        return NodeTable(np.asarray(self.parent), lengths, labels)
+
+    def to_newick(
+        self, *, comments: Sequence[str] | None = None, branch_fields: Sequence[str] | None = None
+    ) -> str:
+        """Write Newick that reads back as the same tree, to the last digit.
+
+        Parameters
+        ----------
+        comments : sequence of str, optional
+            For each node, "" or comments with their brackets, such as `"[&rate=2]"`. By default
+            the tree's own.
+        branch_fields : sequence of str, optional
+            For each node, "" or the text after the colon, such as `"{0,0.1:1,0.9}"`. By default
+            the branch lengths.
+        """
+        nodes = self.to_nodes()
+        nodes = replace(
+            nodes,
+            comments=nodes.comments if comments is None else list(comments),
+            branch_fields=None if branch_fields is None else list(branch_fields),
+        )
+        return format_newick(nodes, np.asarray(self.preorder))
+
+    def to_dendropy(self) -> "dendropy.Tree":
+        """Convert to a DendroPy tree, with its labels, rooting and root edge."""
+        return tree_exchange.nodes_to_dendropy(self.to_nodes())
+
+    def to_xarray(self) -> "xr.Dataset":
+        """Store the whole tree over the dimension `node`, ready for netCDF."""
+        return tree_exchange.nodes_to_xarray(self.to_nodes())
+
+    @property
+    def name(self) -> str:
+        """The name of the tree in its NEXUS file, or ""."""
+        return self.to_nodes().name
+
+    @property
+    def root_edge(self) -> float | None:
+        """The length of the branch above the root, if the file had one. Models ignore it."""
+        length = float(self.to_nodes().lengths[-1])
+        return None if math.isnan(length) else length
+
+    @property
+    def node_labels(self) -> tuple[str, ...]:
+        """For each node, a tip's name or an internal label (often a support value), or ""."""
+        return tuple(self.to_nodes().labels)
+
+    @property
+    def comments(self) -> tuple[str, ...]:
+        """For each node, its comments as written, brackets included, or ""."""
+        return tuple(self.to_nodes().comments or [""] * self.num_nodes)
+
+    @cached_property
+    def annotations(self) -> tuple[dict[str, Annotation], ...]:
+        """For each node, the `[&key=value]` pairs of its comments."""
+        return tuple(map(parse_annotations, self.comments))
+
+    @property
+    def branch_fields(self) -> tuple[str, ...] | None:
+        """For each node of a SIMMAP tree, its `{state,length:...}` as written; otherwise None."""
+        fields = self.to_nodes().branch_fields
+        return None if fields is None else tuple(fields)
+
+    @cached_property
+    def node_names(self) -> tuple[str, ...]:
+        """A unique name for each node: `A`, `mrca(A, B)`, or `A^1` for a one-child node above A."""
+        return node_names.name_nodes(np.asarray(self.parent), self.tip_names)
+
+    def describe_node(self, node: int) -> str:
+        """Return a phrase such as "tip 'A'" or "the ancestor of 'A' and 'B'"."""
+        self._check_node(node)
+        return node_names.describe_node(np.asarray(self.parent), self.tip_names, int(node))
+
+    @property
+    def has_branch_lengths(self) -> bool:
+        """Whether the tree has branch lengths."""
+        return not np.isnan(self.branch_lengths).any()
+
+    @property
+    def is_ultrametric(self) -> bool:
+        """Whether all tips are equally far from the root, to within 1e-4 of the height."""
+        return bool(self.ages[: self.num_tips].max() <= ROUNDING * self.height)
+
+    @property
+    def is_rooted(self) -> bool:
+        """Whether the root is meant as one.
+
+        A file's `[&R]` or `[&U]` decides. Without either, a three-way split at the base of a tree
+        that is not ultrametric is how programs write an unrooted tree.
+        """
+        stated = self.to_nodes().rooted
+        if stated is not None:
+            return stated
+        return int(np.count_nonzero(np.asarray(self.parent) == self.root)) != 3 or (
+            self.is_ultrametric
+        )
+
+    def require_root(self) -> None:
+        """Raise an error if the tree is unrooted. A traced tree passes."""
+        if not is_traced(self.parent, self.branch_lengths) and not self.is_rooted:
+            raise DataError(
+                "The tree is unrooted (it is marked [&U], or splits three ways at its base), and "
+                "this needs a root. Root it with tree.reroot('Outgroup'), or accept its base as "
+                "the root with read_tree(path, rooted=True) or a leading [&R]."
+            )
+
+    def with_branch_lengths(self, lengths: Array) -> "Tree":
+        """Return the same topology with other branch lengths.
+
+        Parameters
+        ----------
+        lengths : array, shape (num_nodes,)
+            The branch above each node; the root's entry is ignored. They may be traced, and
+            are checked if they are not.
+        """
+        traced = is_traced(*jax.tree.leaves(lengths))
+        lengths = jnp.asarray(lengths, dtype=float) if traced else np.array(lengths, dtype=float)
+        if lengths.shape != (self.num_nodes,):
+            raise DataError(
+                f"lengths has shape {lengths.shape}, but the tree needs ({self.num_nodes},): "
+                "one for each node, the root's being ignored."
+            )
+        if traced:
+            return replace(self, branch_lengths=lengths.at[-1].set(0), _source=None)
+        lengths[-1] = 0
+        describe = "node {}".format if is_traced(self.parent) else self.describe_node
+        check_lengths(lengths, describe, when_reading=False)
+        source = self._source and replace(
+            self._source,
+            lengths=np.append(lengths[:-1], self._source.lengths[-1]),
+            branch_fields=None,
+        )
+        return replace(self, branch_lengths=read_only(lengths, np.float64), _source=source)
+
+    def prune(
+        self, *, keep: Iterable[str] | None = None, drop: Iterable[str] | None = None
+    ) -> "Tree":
+        """Return the tree of the tips to `keep`, or of all but those to `drop`.
+
+        Distances between the remaining tips are unchanged, and their ancestor is the new root.
+
+        Examples
+        --------
+        >>> Tree.from_newick("((A:1,B:1):1,C:2);").prune(drop=["B"]).to_newick()
+        '(A:2.0,C:2.0);'
+        """
+        names = drop if keep is None else keep
+        if names is None or (keep is not None and drop is not None):
+            raise DataError("prune takes the names of tips as either keep= or drop=.")
+        tips = {self.tip_index(name) for name in ([names] if isinstance(names, str) else names)}
+        if keep is None:
+            tips = set(range(self.num_tips)) - tips
+        if len(tips) == self.num_tips:
+            return self
+        if len(tips) < 2:
+            raise DataError(f"Pruning would leave {count(len(tips), 'tip')}; keep at least two.")
+        return Tree.from_nodes(editing.keep_tips(self.to_nodes(), list(tips)))
+
+    def clade(self, *names: str) -> "Tree":
+        """Return the most recent common ancestor of the named tips with all its descendants."""
+        node = self.mrca(*names)
+        if node < self.num_tips:
+            raise DataError("A clade is named by at least two different tips.")
+        rows = np.flatnonzero(self.clade_mask(node))
+        return Tree.from_nodes(editing.take_subtree(self.to_nodes(), rows))
+
+    def reroot(self, *outgroup: str) -> "Tree":
+        """Return the tree rooted in the middle of the branch that leads to the outgroup's tips."""
+        in_outgroup = np.zeros(self.num_nodes, dtype=bool)
+        in_outgroup[[self.tip_index(name) for name in outgroup]] = True
+        return Tree.from_nodes(editing.root_on_outgroup(self.to_nodes(), in_outgroup))
+
+    def rescale(self, factor: float | None = None, *, height: float | None = None) -> "Tree":
+        """Multiply every branch, and the root edge, by a `factor` or to reach a `height`."""
+        self.require_branch_lengths()
+        wanted = height if factor is None else factor
+        if wanted is None or None not in (factor, height) or not 0 < wanted < math.inf:
+            raise DataError("rescale takes one positive number: a factor, or height=.")
+        if factor is None and self.height == 0:
+            raise DataError("Every branch has length 0, so no factor gives that height.")
+        nodes = self.to_nodes()
+        lengths = nodes.lengths * (factor or wanted / self.height)
+        return Tree.from_nodes(replace(nodes, lengths=lengths, branch_fields=None))
+
+    def make_ultrametric(self, tolerance: float = ROUNDING) -> "Tree":
+        """Repair rounding in a dated tree by extending each tip's branch to the present.
+
+        Parameters
+        ----------
+        tolerance : float
+            The largest gap that counts as rounding, as a fraction of the tree's height. A tip
+            that falls further short is an error, since it may be a fossil.
+        """
+        self.require_branch_lengths()
+        gaps = np.where(np.arange(self.num_nodes) < self.num_tips, self.ages, 0)
+        if gaps.max() > tolerance * self.height:
+            raise DataError(
+                f"The tree is not ultrametric: {self.describe_node(int(gaps.argmax()))} ends "
+                f"{gaps.max():.6g} before the present, {gaps.max() / self.height:.2g} of the "
+                "height. Prune it if it is a fossil, or use make_ultrametric(tolerance=...) with "
+                "a larger fraction if this is rounding."
+            )
+        return self.with_branch_lengths(self.branch_lengths + gaps)
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Tree)
+            and self._tips is other._tips
+            and np.array_equal(self.parent, other.parent)
+            and np.array_equal(self.branch_lengths, other.branch_lengths, equal_nan=True)
+        )
+
+    def __hash__(self) -> int:
+        return hash(self._tips)
+
+    def __repr__(self) -> str:
+        heading = f"Tree of {count(self.num_tips, 'tip')}"
+        if not isinstance(self.branch_lengths, np.ndarray) or is_traced(self.parent):
+            return heading
+        children = self.to_nodes().num_children
+        oddities = [
+            (np.count_nonzero(children > 2), "polytomy", "polytomies"),
+            (np.count_nonzero(children == 1), "one-child node", None),
+            (
+                np.count_nonzero(self.branch_lengths[:-1] == 0),
+                "zero-length branch",
+                "zero-length branches",
+            ),
+        ]
+        facts = ["rooted" if self.is_rooted else "unrooted"]
+        if self.has_branch_lengths:
+            facts += [f"height {self.height:.6g}", f"length {self.length:.6g}"]
+            facts += ["ultrametric" if self.is_ultrametric else "not ultrametric"]
+        else:
+            facts += ["no branch lengths"]
+        facts += [count(int(number), *nouns) for number, *nouns in oddities if number]
+        return f"{heading}: {', '.join(facts)}\n  tips: {list_some(self.tip_names, 4)}"

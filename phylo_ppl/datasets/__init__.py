@@ -1,0 +1,6 @@
+"""Example data: a simulated set that comes with the package, and published ones on demand."""
+
+from phylo_ppl.datasets.download import path
+from phylo_ppl.datasets.examples import primates, simulated, squamates
+
+__all__ = ["path", "primates", "simulated", "squamates"]

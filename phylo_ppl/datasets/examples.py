@@ -1,0 +1,60 @@
+"""Trees with matching traits, ready for a model."""
+
+from pathlib import Path
+
+from phylo_ppl.data import Characters, Tree, match
+from phylo_ppl.data.errors import check_choice
+from phylo_ppl.datasets.download import path
+from phylo_ppl.io import read_characters, read_tree
+
+_PRIMATE_STATES = {
+    "solitariness": ["no", "yes"],
+    "activity_period": ["diurnal", "nocturnal"],
+    "terrestrially": ["arboreal", "terrestrial"],
+    "habitat": ["forest", "savanna"],
+    "diet": ["frugivore", "insectivore", "folivore", "gummivore", "omnivore", "gramnivore"],
+    "mating_system": ["Mon", "PG", "PGA", "PA"],
+    "males": ["SM", "SMM", "MM"],
+}
+
+
+def simulated() -> tuple[Tree, Characters]:
+    """Return a small tree and a binary trait, both simulated. They need no download."""
+    folder = Path(__file__).with_name("example")
+    return match(read_tree(folder / "tree.nwk"), read_characters(folder / "trait.csv"))
+
+
+def primates(trait: str = "solitariness") -> tuple[Tree, Characters]:
+    """Return the dated tree of 233 primates and one of seven traits.
+
+    Parameters
+    ----------
+    trait : str
+        "solitariness", "activity_period", "terrestrially", "habitat", "diet", "mating_system" or
+        "males". The last two keep the source's abbreviations as state names.
+
+    Notes
+    -----
+    The tree is that of Vos & Mooers (2006), with polytomies resolved by the method of Kuhn et al.
+    (2011), as used by Magnuson-Ford & Otto (2012). The traits are from Redding et al. (2010). The
+    files are those of the RevBayes tutorials (CC BY 4.0); see `path` for how they are fetched.
+    """
+    check_choice("trait", trait, list(_PRIMATE_STATES))
+    data = read_characters(path(f"primates/primates_{trait}.nex"))
+    data = data.rename_states(_PRIMATE_STATES[trait]).rename_characters([trait])
+    return match(read_tree(path("primates/primates_tree.nex")), data)
+
+
+def squamates() -> tuple[Tree, Characters]:
+    """Return a dated tree of 3,950 squamates and the tuatara, and their parity mode.
+
+    The states are "oviparous" and "viviparous". The 211 tips without a record are pruned.
+
+    Notes
+    -----
+    The tree and the trait are from Pyron & Burbrink (2014), in the copies that Wright et al.
+    (2015) distribute (MIT licence); see `path` for how they are fetched.
+    """
+    data = read_characters(path("squamates/PyronParityData.csv"), delimiter=",")
+    data = data.rename_states(["oviparous", "viviparous"]).rename_characters(["parity"])
+    return match(read_tree(path("squamates/pyron_Scaledtree.tre")), data, unmatched="prune")

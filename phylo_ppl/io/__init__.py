@@ -1,0 +1,16 @@
+"""Reading and writing trees, character matrices and trait tables."""
+
+from phylo_ppl.io.characters import read_characters, read_traits
+from phylo_ppl.io.trees import read_tree, read_trees
+from phylo_ppl.io.writers import format_nexus_trees, write_characters, write_tree, write_trees
+
+__all__ = [
+    "format_nexus_trees",
+    "read_characters",
+    "read_traits",
+    "read_tree",
+    "read_trees",
+    "write_characters",
+    "write_tree",
+    "write_trees",
+]

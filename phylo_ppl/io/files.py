@@ -1,0 +1,85 @@
+"""From a path to text and back, and which format a text is in."""
+
+import gzip
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from os import PathLike, fspath
+from pathlib import Path
+
+from phylo_ppl.data import limits
+from phylo_ppl.data.errors import DataError, line_at
+from phylo_ppl.data.syntax import GAP
+
+type FilePath = str | PathLike[str]
+
+_CHUNK_BYTES = 2**24
+_TABLE_SUFFIXES = {".csv", ".tsv", ".tab"}
+_SIGNATURES = {
+    "nexus": re.compile(rf"{GAP}(?:#nexus|begin\s++\w++\s*+;)", re.IGNORECASE),
+    "newick": re.compile(rf"(?:\s*+\d++(?:[ \t]++\d++)?+[ \t]*+\n)?+{GAP}\("),
+    "fasta": re.compile(r"\s*+>"),
+    "phylip": re.compile(r"\s*+\d++[ \t]++\d++[ \tIS]*+\n"),
+    "tnt": re.compile(r"(?:[^;]*+;)*?\s*+(?:xread|tread)(?![^\s'(])", re.IGNORECASE),
+}
+
+
+@contextmanager
+def errors_in(path: FilePath) -> Iterator[None]:
+    """Add the name of a file to the errors raised while it is read."""
+    try:
+        yield
+    except DataError as error:
+        error.path = fspath(path)
+        raise
+
+
+def read_bytes(path: FilePath) -> bytes:
+    """Return a file's content, decompressed if it is gzip."""
+    path = Path(path).expanduser()
+    limits.enforce("MAX_FILE_BYTES", path.stat().st_size, "bytes in the file")
+    chunks: list[bytes] = []
+    with path.open("rb") as file:
+        stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+        try:
+            while chunk := stream.read(_CHUNK_BYTES):
+                chunks.append(chunk)
+                limits.enforce("MAX_FILE_BYTES", sum(map(len, chunks)), "bytes once decompressed")
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise DataError(f"The gzip file is damaged or cut short ({error}).") from None
+    return b"".join(chunks)
+
+
+def decode(content: bytes, encoding: str | None) -> str:
+    """Return text with Unix line ends. A byte-order mark decides, then UTF-8, then Windows-1252."""
+    from bs4 import UnicodeDammit
+
+    encodings = [encoding] if encoding else ["utf-8", "windows-1252", "latin-1"]
+    text = UnicodeDammit(content, user_encodings=encodings).unicode_markup or ""
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if "\0" in text:
+        raise DataError(
+            "This is not plain text. Save it as UTF-8 text (or a workbook as .xlsx), or name its "
+            "encoding, as in encoding='utf-16-le'.",
+            line_at(text, text.index("\0")),
+        )
+    if not text or text.isspace():
+        raise DataError("The file is empty.", 1)
+    return text
+
+
+def identify(text: str, path: FilePath) -> str:
+    """Name a text's format from how it begins; "table" if it has no other signature."""
+    named_as_table = not _TABLE_SUFFIXES.isdisjoint(map(str.lower, Path(path).suffixes))
+    for name, signature in _SIGNATURES.items():
+        if signature.match(text) and (name == "nexus" or not named_as_table):
+            return name
+    return "table"
+
+
+def write_text(path: FilePath, text: str) -> None:
+    """Save text as UTF-8, compressed if the name ends in `.gz`."""
+    path = Path(path).expanduser()
+    content = text.encode()
+    path.write_bytes(gzip.compress(content, mtime=0) if path.suffix == ".gz" else content)

@@ -1,0 +1,113 @@
+"""From the rows of a character matrix to its characters."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+
+import numpy as np
+
+from phylo_ppl.data.cells import CharacterInfo, Column
+from phylo_ppl.data.errors import DataError, excerpt, list_some
+from phylo_ppl.data.names import repeated
+from phylo_ppl.data.text_table import TextColumn
+from phylo_ppl.io.alphabets import Alphabet
+from phylo_ppl.io.matrix import Row
+
+
+@dataclass
+class Matrix:
+    """The characters of one block of a file, with what the file says about them.
+
+    Attributes
+    ----------
+    columns : list
+        A `Column` for a discrete character, a `TextColumn` for a continuous one. One that the
+        file does not name has the name "".
+    ordered, excluded, sets
+        Positions in `columns`.
+    """
+
+    taxa: list[str]
+    columns: list[Column | TextColumn]
+    title: str = ""
+    names: dict[int, str] = field(default_factory=dict)
+    ordered: set[int] = field(default_factory=set)
+    excluded: set[int] = field(default_factory=set)
+    sets: dict[str, list[int]] = field(default_factory=dict)
+
+
+def taxa_of(rows: Sequence[Row]) -> list[str]:
+    """Return the names of the rows, refusing a blank one and repeated ones that disagree."""
+    first_rows: dict[str, Row] = {}
+    for row in rows:
+        if not row.name:
+            raise DataError("This row has no taxon name.", row.lines[0])
+        if (first := first_rows.setdefault(row.name, row)).cells != row.cells:
+            raise DataError(
+                f"{excerpt(row.name)} also has a row on line {first.lines[0]}, with different "
+                "values. Keep one, or merge them.",
+                row.lines[0],
+            )
+    return [row.name for row in rows]
+
+
+def discrete_columns(
+    rows: Sequence[Row], span: range, alphabet: Alphabet, labels: Mapping[int, Sequence[str]]
+) -> list[Column]:
+    """Read a span of characters that share an alphabet. `labels` names their states."""
+    texts = list(chain.from_iterable(row.cells[span.start : span.stop] for row in rows))
+    code = {text: index for index, text in enumerate(dict.fromkeys(texts))}
+    cells = []
+    for text in code:
+        if (cell := alphabet.read(text)) is None:
+            row, offset = divmod(texts.index(text), len(span))
+            raise DataError(
+                f"Character {span[offset] + 1} of {excerpt(rows[row].name)} is {excerpt(text)}, "
+                f"but the symbols of this {alphabet.datatype} matrix are "
+                f"{list_some(alphabet.symbols, 10)}. Correct the cell, the length of the row, or "
+                "the declared data type and symbols.",
+                rows[row].line_of(span[offset]),
+            )
+        cells.append(cell)
+    codes = np.fromiter(map(code.__getitem__, texts), np.int32, len(texts)).reshape(len(rows), -1)
+    highest = np.array([max(cell.states, default=0) for cell in cells])[codes].max(axis=0)
+
+    shared_cells = tuple(cells)
+    columns = []
+    for position, column, top in zip(span, codes.T, highest.tolist(), strict=True):
+        states = _state_names(alphabet, labels.get(position, ()), top + 1)
+        columns.append(Column(CharacterInfo("", states, alphabet.datatype), shared_cells, column))
+    return columns
+
+
+def _state_names(alphabet: Alphabet, labels: Sequence[str], num_used: int) -> tuple[str, ...]:
+    """Name a character's states by their labels, and by their symbols where those are blank."""
+    if not labels or alphabet.datatype != "standard":
+        return alphabet.symbols if alphabet.is_declared else alphabet.symbols[: max(num_used, 2)]
+    size = max(len(labels), num_used)
+    symbols = [*alphabet.symbols, *map(str, range(len(alphabet.symbols), size))][:size]
+    padded = [*labels, *[""] * size]
+    return distinct_names(
+        [label or symbol for symbol, label in zip(symbols, padded, strict=False)], symbols
+    )
+
+
+def distinct_names(names: Sequence[str], marks: Sequence[object]) -> tuple[str, ...]:
+    """Tell equal names apart by adding each one's mark."""
+    twice = set(repeated(names))
+    pairs = zip(names, marks, strict=True)
+    return tuple(f"{name} ({mark})" if name in twice else name for name, mark in pairs)
+
+
+def continuous_columns(rows: Sequence[Row], span: range, blanks: Sequence[str]) -> list[TextColumn]:
+    """Gather a span of measurements as text, with the `blanks` symbols emptied."""
+    taxa = [row.name for row in rows]
+    return [
+        TextColumn(
+            "",
+            ["" if row.cells[position] in blanks else row.cells[position] for row in rows],
+            taxa,
+            [row.line_of(position) for row in rows],
+        )
+        for position in span
+    ]

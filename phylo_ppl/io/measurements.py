@@ -1,0 +1,89 @@
+"""Numbers as tables write them: with a decimal point or comma, and perhaps grouped digits."""
+
+import math
+import re
+from collections.abc import Collection, Sequence
+
+from phylo_ppl.data.errors import excerpt
+from phylo_ppl.data.text_table import GAP_MARKS, MISSING_MARKS, TextColumn
+
+_MOST_INTEGER_STATES = 20
+_SPACERS = (
+    " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
+)
+_GROUPING = {".": "," + _SPACERS, ",": "." + _SPACERS}
+_SIGN = "[-+\N{MINUS SIGN}]?"
+_NUMBER = {
+    decimal: re.compile(
+        rf"{_SIGN}(?:(?:[1-9][0-9]{{0,2}}(?:[{grouping}][0-9]{{3}})++|[0-9]++)(?:[{decimal}][0-9]*+)?"
+        rf"|[{decimal}][0-9]++)(?:[eE][-+]?[0-9]++)?"
+    )
+    for decimal, grouping in _GROUPING.items()
+}
+_TO_PYTHON = {
+    decimal: str.maketrans(decimal + "\N{MINUS SIGN}", ".-", grouping)
+    for decimal, grouping in _GROUPING.items()
+}
+_STARTS_AS_NUMBER = re.compile(rf"[<>~$(]?\s*{_SIGN}[.,]?[0-9]")
+
+
+def known_texts(column: TextColumn, missing: Collection[str]) -> list[str]:
+    """Return the cells of a column that are not marked as missing."""
+    marks = MISSING_MARKS | GAP_MARKS
+    return [text for text in column.texts if text.lower() not in marks and text not in missing]
+
+
+def _is_number(text: str) -> bool:
+    return any(pattern.fullmatch(text) for pattern in _NUMBER.values())
+
+
+def is_numeric(column: TextColumn, missing: Collection[str]) -> bool:
+    """Say whether a column is meant as numbers, even if some of its cells are not."""
+    texts = known_texts(column, missing)
+    return 2 * sum(_STARTS_AS_NUMBER.match(text) is not None for text in texts) >= len(texts)
+
+
+def is_measurement(column: TextColumn, missing: Collection[str]) -> bool:
+    """Say whether a column holds numbers that cannot be the codes of states."""
+    numbers = list(filter(_is_number, texts := known_texts(column, missing)))
+    fractions = sum(re.fullmatch(r"-?[0-9]+(?:[.,]0+)?", text) is None for text in numbers)
+    return 2 * len(numbers) > len(texts) and (
+        3 * fractions > len(numbers) or len(set(numbers)) > _MOST_INTEGER_STATES
+    )
+
+
+def find_decimal_mark(
+    columns: Sequence[TextColumn], missing: Collection[str], delimiter: str
+) -> str:
+    """Return the decimal mark that a table's numbers use, refusing to guess between two."""
+    undecided = None
+    for column in columns:
+        for text in known_texts(column, missing):
+            if "," in text or "." in text:
+                fits = [mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(text)]
+                if len(fits) == 1:
+                    return fits[0]
+                # Only where semicolons part the cells is 1.234 at all likely to mean 1234.
+                if fits and undecided is None and ("," in text or delimiter == ";"):
+                    undecided = column, text
+    if undecided:
+        column, text = undecided
+        raise column.error(
+            text, "whose mark may set off decimals or thousands. Pass decimal='.' or decimal=','."
+        )
+    return "."
+
+
+def parse_numbers(column: TextColumn, missing: Collection[str], decimal: str) -> list[float]:
+    """Return a column's numbers, with NaN for those that are missing."""
+    numbers = {}
+    for text in known_texts(column, missing):
+        readable = _NUMBER[decimal].fullmatch(text)
+        numbers[text] = float(text.translate(_TO_PYTHON[decimal])) if readable else math.nan
+        if not math.isfinite(numbers[text]):
+            raise column.error(
+                text,
+                f"which is not a number with decimal={decimal!r}. Correct it; if it means unknown, "
+                f"pass missing=[{excerpt(text)}]; or choose other columns with columns=.",
+            )
+    return [numbers.get(text, math.nan) for text in column.texts]

@@ -1,0 +1,159 @@
+"""The blocks, commands and words of a NEXUS file."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from phylo_ppl.data.errors import DataError, excerpt, line_at
+from phylo_ppl.data.names import fold_name
+from phylo_ppl.data.syntax import (
+    COMMENT,
+    GAP,
+    QUOTED,
+    UnfinishedError,
+    split_statements,
+    unquote_label,
+)
+
+_COMMAND_NAME = re.compile(rf"{GAP}(?:#nexus{GAP})*+(\w*+)", re.IGNORECASE)
+_QUOTED_OR_COMMENT = re.compile(f"({QUOTED})|{COMMENT}")
+
+
+@dataclass(frozen=True)
+class Command:
+    """A command's name in lower case, and where the rest of it lies in the file's text."""
+
+    name: str
+    text: str = field(repr=False)
+    start: int
+    end: int
+
+    @property
+    def line(self) -> int:
+        """The line on which the command starts."""
+        return line_at(self.text, self.start)
+
+    @property
+    def body(self) -> str:
+        """What follows the name, with comments taken out and every line left in its place."""
+        body = self.text[self.start : self.end]
+        if "[" not in body:
+            return body
+        return _QUOTED_OR_COMMENT.sub(lambda found: found[1] or "\n" * found[0].count("\n"), body)
+
+    def error(self, message: str) -> DataError:
+        """Build an error that points at the command."""
+        return DataError(message, self.line)
+
+    def words(self, punctuation: str = "") -> list[str]:
+        """Split the body at spaces and around punctuation. Quoted words keep their quotes."""
+        marks = re.escape(punctuation)
+        return re.findall(rf"{QUOTED}|[^\s{marks}]++|\S", self.body)
+
+    def labels(self) -> list[str]:
+        """Read the body as a list of names."""
+        return [unquote_label(word) for word in self.words(",") if word != ","]
+
+    def entries(self, punctuation: str = "") -> list[list[str]]:
+        """Split the body at commas into lists of words."""
+        entries: list[list[str]] = [[]]
+        for word in self.words("," + punctuation):
+            if word == ",":
+                entries.append([])
+            else:
+                entries[-1].append(word)
+        return [entry for entry in entries if entry]
+
+    def settings(self) -> dict[str, str]:
+        """Read the body as `key=value` pairs and lone keys, whose value is "yes"."""
+        value = rf"""\w++\s*+\([^()]*+\)|"[^"]*+"|{QUOTED}|\S++"""
+        pairs = re.findall(rf"([^\s=]++)(?:\s*+=\s*+({value}))?", self.body)
+        return {key.lower(): unquote_label(value) if value else "yes" for key, value in pairs}
+
+    def whole_number(self, word: str, meaning: str) -> int:
+        """Read a count or a position, which is at least 1."""
+        if not re.fullmatch("[0-9]{1,12}", word) or int(word) == 0:
+            raise self.error(f"{meaning} must be a whole number from 1 up, not {excerpt(word)}.")
+        return int(word)
+
+
+@dataclass
+class Block:
+    """The commands between a BEGIN and its END."""
+
+    name: str
+    begin: Command
+    commands: list[Command] = field(default_factory=list)
+
+    def find(self, name: str) -> Command | None:
+        """Return the first command of that name, if there is one."""
+        return next((command for command in self.commands if command.name == name), None)
+
+    def require(self, name: str) -> Command:
+        """Return the first command of that name, which the block must have."""
+        if (command := self.find(name)) is None:
+            raise self.begin.error(f"The {self.name.upper()} block has no {name.upper()} command.")
+        return command
+
+    @property
+    def title(self) -> str:
+        """The block's TITLE, or ""."""
+        command = self.find("title")
+        return " ".join(command.labels()) if command else ""
+
+    def link(self, kind: str) -> str | None:
+        """Return the title of the block of that kind which a LINK command names."""
+        links = (command.settings() for command in self.commands if command.name == "link")
+        return next((link[kind] for link in links if kind in link), None)
+
+
+def read_blocks(text: str, *, unfinished: bool = False) -> list[Block]:
+    """Split a NEXUS text into blocks. With `unfinished`, the last may stop anywhere."""
+    blocks: list[Block] = []
+    is_open = False
+    for command in _commands(text, unfinished):
+        if command.name == "begin" and not is_open:
+            blocks.append(Block("".join(command.labels()).lower(), command))
+        elif command.name == "begin":
+            raise command.error(f"The {blocks[-1].name.upper()} block above lacks its 'END;'.")
+        elif not is_open and command.name not in ("end", "endblock"):
+            found = excerpt(command.name + command.body)
+            raise command.error(f"A block should start here with 'BEGIN', but there is {found}.")
+        elif is_open:
+            blocks[-1].commands.append(command)
+        is_open = command.name not in ("end", "endblock")
+    if is_open and not unfinished:
+        raise UnfinishedError(
+            f"The {blocks[-1].name.upper()} block lacks its 'END;'. Was the file cut short?",
+            line_at(text, len(text.rstrip())),
+        )
+    return blocks
+
+
+def _commands(text: str, unfinished: bool) -> Iterator[Command]:
+    for start, end in split_statements(text, unfinished=unfinished):
+        if name := _COMMAND_NAME.match(text, start, end):
+            yield Command(name[1].lower(), text, name.end(), end)
+
+
+def taxa_for(block: Block, blocks: list[Block]) -> list[str]:
+    """Return the taxa that a block lists, or links to, or follows; empty if there are none."""
+    source = block
+    if not block.find("taxlabels"):
+        link = block.link("taxa")
+        earlier = [b for b in blocks if b.name == "taxa" and b.begin.start < block.begin.start]
+        linked = [b for b in earlier if link and fold_name(b.title) == fold_name(link)]
+        if not earlier:
+            return []
+        source = (linked or earlier)[-1]
+    labels = source.require("taxlabels")
+    taxa = labels.labels()
+    dimensions = source.find("dimensions")
+    if dimensions and (declared := dimensions.settings().get("ntax")):
+        expected = dimensions.whole_number(declared, "NTAX")
+        if expected != len(taxa):
+            raise labels.error(
+                f"TAXLABELS lists {len(taxa)} names, but NTAX is {expected}. A name with a space "
+                "in it needs single quotes."
+            )
+    return taxa

@@ -1,0 +1,203 @@
+"""The DATA and CHARACTERS blocks of a NEXUS file."""
+
+import re
+import string
+from dataclasses import replace
+
+from phylo_ppl.data.errors import DataError, excerpt, line_at, unknown_name
+from phylo_ppl.data.names import Interned, find_name, repeated
+from phylo_ppl.data.syntax import unquote_label
+from phylo_ppl.io import matrix, nexus, nexus_sets
+from phylo_ppl.io.alphabets import ALPHABETS, Alphabet
+from phylo_ppl.io.matrix import Row
+from phylo_ppl.io.matrix_columns import Matrix, continuous_columns, discrete_columns, taxa_of
+from phylo_ppl.io.nexus import Block, Command
+
+_SYNONYMS = {"nucleotide": "dna", "restriction": "standard", "binary": "standard", "aa": "protein"}
+_FORMAT_KEYS = {
+    "datatype", "symbols", "missing", "gap", "matchchar", "equate", "respectcase", "interleave",
+    "interleaved", "transpose", "labels", "nolabels", "tokens", "notokens", "items",
+    "statesformat", "labelpos",
+}  # fmt: skip
+
+
+def read_nexus_matrices(text: str) -> list[Matrix]:
+    """Read every matrix, with the sets, types and exclusions that later blocks give it."""
+    blocks = nexus.read_blocks(text)
+    matrices: list[Matrix] = []
+    for block in blocks:
+        if block.name in ("data", "characters"):
+            matrices.append(_read_block(block, nexus.taxa_for(block, blocks)))
+        if matrices:
+            nexus_sets.apply_block(block, matrices)
+    return matrices
+
+
+class _Format:
+    """The FORMAT command of a block."""
+
+    def __init__(self, block: Block) -> None:
+        self.command = block.find("format") or replace(block.begin, end=block.begin.start)
+        self.settings = self.command.settings()
+        for key in self.settings.keys() - _FORMAT_KEYS:
+            raise self.command.error(f"{excerpt(key)} is not a setting of FORMAT.")
+        for key, allowed in [("items", "states average"), ("statesformat", "statespresent")]:
+            if self.settings.get(key, allowed).strip("() ").lower() not in allowed:
+                raise self.command.error(f"Only one value a cell is supported, so not this {key}=.")
+        self.datatype = self.settings.get("datatype", "standard").lower()
+        self.is_interleaved = self.is_on("interleave") or self.is_on("interleaved")
+        self.has_names = self.settings.get("labels") != "no" and not self.is_on("nolabels")
+        self.has_words = self.datatype == "continuous" or self.is_on("tokens")
+        self.missing = self.settings.get("missing", "?")
+        self.gap = self.settings.get("gap", "" if "-" in self.settings.get("symbols", "") else "-")
+
+    def is_on(self, key: str) -> bool:
+        return self.settings.get(key, "no").lower() not in ("no", "false")
+
+    def spans(self, width: int) -> list[tuple[range, str]]:
+        """Return the stretches of characters and the data type of each."""
+        if not self.datatype.startswith("mixed"):
+            return [(range(width), self.datatype)]
+        parts = re.findall(r"(\w++)\s*+:\s*+(\d{1,12})(?:\s*+-\s*+(\d{1,12}))?", self.datatype)
+        spans = [(range(int(first) - 1, int(last or first)), kind) for kind, first, last in parts]
+        spans.sort(key=lambda span: span[0].start)
+        starts, stops = [span.start for span, _ in spans], [span.stop for span, _ in spans]
+        if [*starts, width] != [0, *stops] or not all(span for span, _ in spans):
+            raise self.command.error(f"The ranges of MIXED must cover 1-{width}, each one once.")
+        return spans
+
+    def alphabet(self, datatype: str) -> Alphabet:
+        if (base := ALPHABETS.get(_SYNONYMS.get(datatype, datatype))) is None:
+            raise self.command.error(
+                f"DATATYPE={datatype} is not supported. Use STANDARD, RESTRICTION, DNA, RNA, "
+                "PROTEIN, CONTINUOUS or MIXED."
+            )
+        pairs = re.findall(
+            r"(\S)\s*+=\s*+(\([^()]*+\)|\{[^{}]*+\}|\S)", self.settings.get("equate", "")
+        )
+        alphabet = replace(
+            base,
+            equates={**dict(pairs), **base.equates},
+            missing=self.missing,
+            gap=self.gap,
+            respects_case=self.is_on("respectcase") and base.datatype == "standard",
+        )
+        if base.datatype != "standard":
+            return alphabet
+        symbols = self._symbols() or (string.digits if datatype == "standard" else "01")
+        if not alphabet.respects_case and repeated(symbols.upper()):
+            raise self.command.error("SYMBOLS has a letter in both cases; add RESPECTCASE.")
+        # ape and others list all ten digits whatever the data, which declares nothing.
+        return replace(
+            alphabet, symbols=tuple(symbols), is_declared=not symbols.startswith(string.digits)
+        )
+
+    def _symbols(self) -> str:
+        def spell_out(ends: re.Match[str]) -> str:
+            return "".join(map(chr, range(ord(ends[1]), ord(ends[2]) + 1)))
+
+        listed = re.sub(r"[\s,]", "", self.settings.get("symbols", ""))
+        symbols = dict.fromkeys(re.sub("([0-9A-Za-z])~([0-9A-Za-z])", spell_out, listed))
+        return "".join(symbol for symbol in symbols if symbol not in (self.missing, self.gap))
+
+
+def _read_block(block: Block, listed_taxa: list[str]) -> Matrix:
+    dimensions = block.require("dimensions")
+    sizes = dimensions.settings()
+    width = dimensions.whole_number(sizes.get("nchar", ""), "NCHAR")
+    num_taxa = dimensions.whole_number(sizes.get("ntax", str(len(listed_taxa) or "")), "NTAX")
+    matrix.check_size(num_taxa, width)
+    if (block.name == "data" or "newtaxa" in sizes) and not block.find("taxlabels"):
+        listed_taxa = listed_taxa if len(listed_taxa) == num_taxa and "ntax" not in sizes else []
+
+    layout = _Format(block)
+    names, labels = _read_labels(block, width)
+    command = block.require("matrix")
+    if layout.is_on("transpose"):
+        by_character = _read_rows(command, layout, width, num_taxa)
+        if layout.has_names:
+            names = dict(enumerate(row.name for row in by_character)) | names
+        rows = matrix.transpose(by_character, _require_taxa(command, listed_taxa, num_taxa))
+    else:
+        rows = _read_rows(command, layout, num_taxa, width)
+        if layout.has_names:
+            _check_names(rows, listed_taxa)
+        else:
+            for row, taxon in zip(rows, _require_taxa(command, listed_taxa, num_taxa), strict=True):
+                row.name = taxon
+    if "matchchar" in layout.settings:
+        matrix.fill_matches(rows, layout.settings["matchchar"])
+
+    result = Matrix(taxa_of(rows), [], block.title, names)
+    for span, datatype in layout.spans(width):
+        if datatype == "continuous":
+            result.columns += continuous_columns(rows, span, [layout.missing, layout.gap])
+        elif layout.has_words:
+            for position in span:
+                alphabet = layout.alphabet(datatype)
+                if words := labels.get(position):
+                    alphabet = replace(alphabet, symbols=tuple(words), has_words=True)
+                result.columns += discrete_columns(
+                    rows, range(position, position + 1), alphabet, labels
+                )
+        else:
+            result.columns += discrete_columns(rows, span, layout.alphabet(datatype), labels)
+    return result
+
+
+def _read_rows(command: Command, layout: _Format, num_rows: int, width: int) -> list[Row]:
+    words = matrix.split_words(command.body, command.line)
+    cells = matrix.WORD_CELLS if layout.has_words else matrix.SYMBOL_CELLS
+    if layout.is_interleaved:
+        rows = matrix.read_interleaved(
+            words, cells, num_unnamed=0 if layout.has_names else num_rows
+        )
+    else:
+        rows = matrix.read_sequential(words, width, cells, has_names=layout.has_names)
+    matrix.check_shape(rows, num_rows, width, line_at(command.text, command.end))
+    return rows
+
+
+def _require_taxa(command: Command, listed_taxa: list[str], num_taxa: int) -> list[str]:
+    if len(listed_taxa) != num_taxa:
+        raise command.error(f"This matrix does not name its {num_taxa} taxa, so TAXLABELS must.")
+    return listed_taxa
+
+
+def _check_names(rows: list[Row], listed_taxa: list[str]) -> None:
+    """Check the rows' names against the TAXA block, whose numbers they may be."""
+    known = Interned(listed_taxa)
+    by_number = {str(number): taxon for number, taxon in enumerate(listed_taxa, start=1)}
+    for row in rows if listed_taxa else ():
+        if find_name(known, row.name) >= 0:
+            continue
+        if row.name not in by_number:
+            problem = unknown_name("taxon in TAXLABELS", row.name, listed_taxa)
+            raise DataError(problem.message, row.lines[0])
+        row.name = by_number[row.name]
+
+
+def _read_labels(block: Block, width: int) -> tuple[dict[int, str], dict[int, list[str]]]:
+    """Return the names of the characters and of their states, by position."""
+
+    def label(word: str) -> str:
+        return "" if word == "_" else unquote_label(word).strip()
+
+    names: dict[int, str] = {}
+    states: dict[int, list[str]] = {}
+    for command in block.commands:
+        if command.name == "charlabels":
+            names |= enumerate(label(word) for word in command.words(",") if word != ",")
+        elif command.name in ("statelabels", "charstatelabels"):
+            for number, *words in command.entries("/" if command.name == "charstatelabels" else ""):
+                position = command.whole_number(number, "A character's number") - 1
+                if command.name == "charstatelabels":
+                    slash = words.index("/") if "/" in words else len(words)
+                    names[position] = " ".join(map(label, words[:slash]))
+                    words = words[slash + 1 :]
+                if "/" in words:
+                    raise command.error(f"The labels of character {number} lack a ',' or quotes.")
+                states[position] = list(map(label, words))
+        if max([*names, *states], default=0) >= width:
+            raise command.error(f"There are labels for more characters than NCHAR={width}.")
+    return names, states

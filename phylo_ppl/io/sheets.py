@@ -1,0 +1,118 @@
+"""The cells of a delimited text file or of a workbook, as rows of text."""
+
+import csv
+import io
+import warnings
+import zipfile
+from typing import Any, NamedTuple
+
+from phylo_ppl.data import limits
+from phylo_ppl.data.errors import DataError, list_some, unknown_name
+from phylo_ppl.data.text_table import cell_text
+
+_DELIMITERS = [",", ";", "\t", "|", " "]
+_SAMPLE_LINES = 200
+_SAMPLE_CHARACTERS = 50_000
+
+
+class Line(NamedTuple):
+    """A row's line in its file and its cells, without the spaces around them."""
+
+    number: int
+    cells: list[str]
+
+
+class Sheet(NamedTuple):
+    """The rows that are not blank, and what parted their cells ("" in a workbook)."""
+
+    lines: list[Line]
+    delimiter: str
+
+
+def read_delimited(text: str, delimiter: str | None) -> Sheet:
+    """Split CSV, TSV and the like into cells."""
+    if delimiter is None:
+        import clevercsv
+
+        sample = "\n".join(text[:_SAMPLE_CHARACTERS].split("\n")[:_SAMPLE_LINES])
+        dialect = clevercsv.Detector().detect(sample, _DELIMITERS, method="consistency")
+        delimiter = dialect and dialect.delimiter
+    if not delimiter or len(delimiter) != 1 or delimiter in '"\n\r':
+        raise DataError(
+            "It is unclear what parts the columns. A table has taxa in one column and traits in "
+            "others; name the character between them, as in delimiter=';'.",
+            1,
+        )
+    limits.enforce("MAX_TABLE_CELLS", text.count(delimiter) + text.count("\n"), "cells")
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    lines, number = [], 1
+    try:
+        for cells in reader:
+            lines.append(Line(number, [cell.strip() for cell in cells]))
+            number = reader.line_num + 1
+    except csv.Error as error:
+        raise DataError(f"The quotes in this row do not pair up ({error}).", number) from None
+    return Sheet([line for line in lines if any(line.cells)], delimiter)
+
+
+def is_workbook(content: bytes) -> bool:
+    """Say whether a file is a zip archive, as xlsx is."""
+    return content.startswith(b"PK\x03\x04")
+
+
+def read_workbook(content: bytes, sheet: str | int | None) -> Sheet:
+    """Read one sheet of an xlsx file: the values that it shows, whatever their formulas."""
+    values = _choose_sheet(_load(content, data_only=True), sheet)
+    limits.enforce("MAX_TABLE_CELLS", values.max_row * values.max_column, "cells")
+    formulas = _load(content, data_only=False)[values.title]
+    grid = []
+    for row, written in zip(values.iter_rows(), formulas.iter_rows(), strict=True):
+        for cell, source in zip(row, written, strict=True):
+            if source.data_type == "f" and cell.value is None and cell.data_type == "n":
+                raise DataError(
+                    f"The formula in {cell.coordinate} has no stored result. Open the workbook in "
+                    "a spreadsheet program and save it again.",
+                    cell.row,
+                )
+        grid.append([_as_shown(cell.value) for cell in row])
+    # A merged cell stores its value once. One that is alone in its row is a title.
+    for merged in values.merged_cells.ranges:
+        top = grid[merged.min_row - 1]
+        for row, column in merged.cells if sum(map(bool, top)) > 1 else ():
+            grid[row - 1][column - 1] = top[merged.min_col - 1]
+    return Sheet([Line(number, row) for number, row in enumerate(grid, start=1) if any(row)], "")
+
+
+def _as_shown(value: object) -> str:
+    return str(value).upper() if isinstance(value, bool) else cell_text(value)
+
+
+def _load(content: bytes, *, data_only: bool) -> Any:
+    import openpyxl
+
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            size = sum(member.file_size for member in archive.infolist())
+        limits.enforce("MAX_FILE_BYTES", size, "bytes once decompressed")
+        with warnings.catch_warnings(action="ignore"):  # about styles and other things not needed
+            return openpyxl.load_workbook(io.BytesIO(content), data_only=data_only)
+    except DataError:
+        raise
+    except Exception as error:  # a damaged archive fails in zip, XML and openpyxl code alike
+        raise DataError(f"This is not a readable .xlsx workbook ({error}).") from error
+
+
+def _choose_sheet(workbook: Any, sheet: str | int | None) -> Any:
+    sheets = {page.title: page for page in workbook.worksheets}
+    if isinstance(sheet, int) and 0 <= sheet < len(sheets):
+        return workbook.worksheets[sheet]
+    if sheet is not None:
+        if sheet not in sheets:
+            raise unknown_name("sheet", str(sheet), list(sheets))
+        return sheets[sheet]
+    tables = [title for title, page in sheets.items() if min(page.max_row, page.max_column) > 1]
+    if not tables:
+        raise DataError("No sheet of the workbook has both a column of taxa and one of traits.")
+    if len(tables) > 1:
+        raise DataError(f"The workbook has tables on {list_some(tables)}. Choose one with sheet=.")
+    return sheets[tables[0]]

@@ -1,0 +1,178 @@
+"""The columns of a data file of any format, for `read_characters` and `read_traits` to finish."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Literal, TypedDict
+
+import numpy as np
+
+from phylo_ppl.data.cells import Column
+from phylo_ppl.data.character_arrays import Selection, select
+from phylo_ppl.data.errors import DataError, check_choice, line_at, list_some
+from phylo_ppl.data.names import Interned
+from phylo_ppl.data.pairing import pair_names
+from phylo_ppl.data.text_table import TextColumn, as_tuple
+from phylo_ppl.io import alignments, sheets
+from phylo_ppl.io.alphabets import ALPHABETS
+from phylo_ppl.io.files import FilePath, decode, identify, read_bytes
+from phylo_ppl.io.matrix_columns import Matrix, distinct_names
+from phylo_ppl.io.nexus_characters import read_nexus_matrices
+from phylo_ppl.io.tables import read_table
+from phylo_ppl.io.tnt import read_tnt_matrices
+
+
+class FileOptions(TypedDict, total=False):
+    """Keywords that settle how a data file is laid out; `read_characters` describes them."""
+
+    taxon_column: str | int | None
+    header_line: int | None
+    skip_lines: int | Iterable[int]
+    delimiter: str | None
+    sheet: str | int | None
+    block: str | int | None
+    datatype: Literal["standard", "dna", "rna", "protein"] | None
+    layout: str | None
+    format: Literal["nexus", "tnt", "phylip", "fasta", "table"] | None
+    encoding: str | None
+
+
+@dataclass(frozen=True)
+class Table:
+    """The columns of a table, which does not say what is discrete and what is continuous."""
+
+    columns: list[TextColumn]
+    delimiter: str
+
+
+def read_source(
+    path: FilePath, columns: Selection | None, options: FileOptions
+) -> Table | list[Matrix]:
+    """Read a file as a table, with `columns` chosen, or as its matrices."""
+    for keyword in options.keys() - FileOptions.__annotations__.keys():
+        raise TypeError(f"{keyword!r} is not a keyword of this reader.")
+    check_choice(
+        "format", options.get("format"), [None, "nexus", "tnt", "phylip", "fasta", "table"]
+    )
+    check_choice("datatype", options.get("datatype"), [None, *ALPHABETS])
+    check_choice("layout", options.get("layout"), [None, *alignments.PHYLIP_LAYOUTS])
+
+    content = read_bytes(path)
+    if sheets.is_workbook(content):
+        sheet = sheets.read_workbook(content, options.get("sheet"))
+    else:
+        text = decode(content, options.get("encoding"))
+        if (kind := options.get("format") or identify(text, path)) != "table":
+            return _read_matrices(text, kind, options)
+        sheet = sheets.read_delimited(text, options.get("delimiter"))
+    traits = read_table(
+        sheet,
+        columns=columns,
+        taxon_column=options.get("taxon_column"),
+        header_line=options.get("header_line"),
+        skip_lines=set(as_tuple(options.get("skip_lines", ()))),
+    )
+    return Table(traits, sheet.delimiter)
+
+
+def _read_matrices(text: str, kind: str, options: FileOptions) -> list[Matrix]:
+    match kind:
+        case "nexus":
+            matrices = read_nexus_matrices(text)
+        case "tnt":
+            matrices = read_tnt_matrices(text)
+        case "phylip":
+            matrices = [
+                alignments.read_phylip(text, options.get("datatype"), options.get("layout"))
+            ]
+        case "fasta":
+            matrices = [alignments.read_fasta(text, options.get("datatype"))]
+        case _:
+            matrices = []
+    if not matrices:
+        message = "The file ends without a character matrix. For a tree, use read_tree."
+        raise DataError(message, line_at(text, len(text.rstrip())))
+    if (block := options.get("block")) is None:
+        return matrices
+    return [matrices[position] for position in select(_titles(matrices), [block], {}, "block")]
+
+
+def _titles(matrices: list[Matrix]) -> tuple[str, ...]:
+    numbers = range(1, len(matrices) + 1)
+    return distinct_names([m.title or f"block {n}" for n, m in enumerate(matrices, 1)], numbers)
+
+
+def join_matrices[Trait: (Column, TextColumn)](
+    matrices: list[Matrix], kind: type[Trait], columns: Selection | None
+) -> tuple[list[str], list[Trait]]:
+    """Put the discrete (`Column`) or continuous (`TextColumn`) characters of all blocks together.
+
+    Unnamed characters are numbered from 1. Of several blocks, each becomes a character set.
+    """
+    blocks = [
+        (title, matrix)
+        for title, matrix in zip(_titles(matrices), matrices, strict=True)
+        if any(isinstance(column, kind) for column in matrix.columns)
+    ]
+    if not blocks:
+        held, reader = (
+            ("continuous", "read_traits") if kind is Column else ("discrete", "read_characters")
+        )
+        raise DataError(f"The file holds {held} characters. Read it with {reader}.")
+
+    taxa = blocks[0][1].taxa
+    found: list[Trait] = []
+    names: list[str] = []
+    numbers: list[int] = []
+    sets: dict[str, list[int]] = {}
+    passed = 0
+    for title, matrix in blocks:
+        rows = _rows_for(taxa, matrix, [title for title, _ in blocks])
+        place = {}
+        for position, column in enumerate(matrix.columns):
+            if isinstance(column, kind):
+                place[position] = len(found)
+                numbers.append(passed + position + 1)
+                names.append(matrix.names.get(position) or str(numbers[-1]))
+                found.append(_finish(column, rows, matrix, position))
+        whole_block = {title: list(place)} if len(blocks) > 1 else {}
+        for name, members in (whole_block | matrix.sets).items():
+            sets.setdefault(name, []).extend(place[member] for member in members if member in place)
+        passed += len(matrix.columns)
+
+    memberships: list[tuple[str, ...]] = [()] * len(found)
+    for name in sorted(sets):
+        for member in sets[name]:
+            memberships[member] += (name,)
+    names = list(distinct_names(names, numbers))
+    chosen = select(names, slice(None) if columns is None else columns, sets)
+    return taxa, [_named(found[i], names[i], memberships[i]) for i in chosen]
+
+
+def _rows_for(taxa: list[str], matrix: Matrix, titles: list[str]) -> np.ndarray | None:
+    """Return the row of each taxon in a block; None if the block has them in that order."""
+    if matrix.taxa == taxa:
+        return None
+    pairing = pair_names(Interned(taxa), Interned(matrix.taxa))
+    if not pairing.is_complete or pairing.repeats:
+        raise DataError(
+            f"The blocks {list_some(titles)} have different taxa. Choose one with block=."
+        )
+    return pairing.rows
+
+
+def _finish[Trait: (Column, TextColumn)](
+    column: Trait, rows: np.ndarray | None, matrix: Matrix, position: int
+) -> Trait:
+    """Reorder a character's rows, and mark it as ordered or excluded."""
+    if isinstance(column, TextColumn):
+        return column if rows is None else column.take(rows.tolist())
+    info = column.info._replace(
+        ordered=position in matrix.ordered, excluded=position in matrix.excluded
+    )
+    return Column(info, column.cells, column.codes if rows is None else column.codes[rows])
+
+
+def _named[Trait: (Column, TextColumn)](column: Trait, name: str, sets: tuple[str, ...]) -> Trait:
+    if isinstance(column, TextColumn):
+        return replace(column, name=name)
+    return column._replace(info=column.info._replace(name=name, sets=sets))

@@ -1,0 +1,206 @@
+"""Finding the header, the taxa and the traits among the cells of a table."""
+
+import re
+from collections.abc import Collection, Sequence
+
+from phylo_ppl.data.character_arrays import Selection, select
+from phylo_ppl.data.errors import DataError, count, excerpt, list_some
+from phylo_ppl.data.names import fold_name, repeated
+from phylo_ppl.data.text_table import GAP_MARKS, MISSING_MARKS, TextColumn
+from phylo_ppl.io.sheets import Line, Sheet
+
+_TAXON_HEADING = re.compile(
+    r"(?:tax(?:on|a)|species|spp?|tips?|otu|terminal|scientific|binomial|name|label)s?"
+    r"(?:[ .]?(?:name|label|id)s?)?\.?"
+)
+_NUMERIC = re.compile(r"[-+]?[0-9.,&/]*[0-9](?:[eE][-+]?[0-9]+)?")
+_MOST_TITLE_ROWS = 20
+
+
+def read_table(
+    sheet: Sheet,
+    *,
+    columns: Selection | None,
+    taxon_column: str | int | None,
+    header_line: int | None,
+    skip_lines: Collection[int],
+) -> list[TextColumn]:
+    """Return the traits of a table. The keywords are those of `read_characters`."""
+    lines = [line for line in sheet.lines if line.number not in skip_lines]
+    header, body = _split_header(lines, header_line)
+    body = [line for line in body if line.cells != header.cells and line.cells[0][:1] != "#"]
+    if not body:
+        raise DataError("The table has no rows below its header.", header.number)
+    names, texts = _square_up(header, body, sheet.delimiter)
+    if len(names) < 2:
+        raise DataError(
+            "The table needs a column of taxa and one of traits. If it has them, name the "
+            "character that parts them, as in delimiter=';'.",
+            header.number,
+        )
+
+    if taxon_column is None:
+        key = _find_taxon_column(names, texts)
+    else:
+        key = select(names, [taxon_column], {}, "column")[0]
+    taxa, numbers = texts[key], [line.number for line in body]
+    traits = [
+        TextColumn(name, cells, taxa, numbers)
+        for position, (name, cells) in enumerate(zip(names, texts, strict=True))
+        if position != key and cells != taxa and not (position == 0 and not name)  # R's row names
+    ]
+    if not traits:
+        raise DataError("The table has taxa but no column of traits.", header.number)
+    if twice := repeated(trait.name for trait in traits):
+        raise DataError(
+            f"Several columns are headed {list_some(twice)}. Rename them.", header.number
+        )
+    if columns is not None:
+        traits = [
+            traits[i] for i in select([trait.name for trait in traits], columns, {}, "column")
+        ]
+    _check_taxa(taxa, numbers, traits)
+    return traits
+
+
+def _is_taxon_heading(cell: str) -> bool:
+    return _TAXON_HEADING.fullmatch(fold_name(cell).lstrip("# ")) is not None
+
+
+def _split_header(lines: list[Line], header_line: int | None) -> tuple[Line, list[Line]]:
+    """Return the header, made up if the table has none, and the rows below it."""
+    if not lines:
+        raise DataError("The table is empty.", 1)
+    if header_line == 0:
+        return _numbered_header(lines[0]), lines
+    if header_line is not None:
+        for position, line in enumerate(lines):
+            if line.number == header_line:
+                return line, lines[position + 1 :]
+        raise DataError(f"header_line={header_line!r}, but there is nothing on that line.")
+
+    wide = [position for position, line in enumerate(lines) if sum(map(bool, line.cells)) > 1]
+    for position in wide[:_MOST_TITLE_ROWS]:
+        cells = lines[position].cells
+        # Further down, a row such as 'Taxon, 1' or 'sp, 0' is data.
+        if any(map(_is_taxon_heading, cells)) and (position == wide[0] or not _has_values(cells)):
+            return lines[position], lines[position + 1 :]
+    wide = [position for position in wide if not lines[position].cells[0].startswith("#")]
+    if not wide:
+        return lines[0], lines[1:]
+
+    first, *below = lines[wide[0] :]
+    above = lines[wide[0] - 1] if wide[0] else None
+    if not first.cells[0] or not _looks_like_data(first, below):
+        return first, below
+    # R heads one trait with a single word, over the second column or before the first.
+    if above and (not above.cells[0] or len(above.cells) == len(first.cells) - 1):
+        return above, [first, *below]
+    if above is None and _recurs_below(first, below) and not _counts_up(first.cells[1:]):
+        return _numbered_header(first), lines
+    raise DataError(
+        f"This row, {list_some(first.cells, 4)}, may be a header or data. Pass "
+        f"header_line={first.number} if it is the header, or header_line=0 if there is none.",
+        first.number,
+    )
+
+
+def _numbered_header(first: Line) -> Line:
+    return Line(first.number, ["taxon", *map(str, range(1, len(first.cells)))])
+
+
+def _is_value(cell: str) -> bool:
+    return bool(_NUMERIC.fullmatch(cell)) or cell.lower() in MISSING_MARKS | GAP_MARKS
+
+
+def _has_values(cells: Sequence[str]) -> bool:
+    return any(_is_value(cell) for cell in cells if cell)
+
+
+def _column_below(position: int, first: Line, below: list[Line]) -> set[str]:
+    return {
+        line.cells[position]
+        for line in below
+        if position < len(line.cells) and line.cells != first.cells
+    }
+
+
+def _looks_like_data(first: Line, below: list[Line]) -> bool:
+    return any(
+        _is_value(cell) or cell in _column_below(position, first, below)
+        for position, cell in enumerate(first.cells)
+        if position and cell
+    )
+
+
+def _recurs_below(first: Line, below: list[Line]) -> bool:
+    traits = list(enumerate(first.cells))[1:]
+    return all(cell in _column_below(position, first, below) for position, cell in traits)
+
+
+def _counts_up(cells: list[str]) -> bool:
+    """Say whether cells could be the numbers of two or more characters."""
+    counts = ([str(start + step) for step in range(len(cells))] for start in (0, 1))
+    return len(cells) > 1 and cells in counts
+
+
+def _square_up(header: Line, body: list[Line], delimiter: str) -> tuple[list[str], list[list[str]]]:
+    """Return the heading and the cells of each column, leaving out blank columns."""
+    names = [" ".join(cell.split()) for cell in header.cells]
+    while names and not names[-1]:
+        names.pop()
+    if _omits_first_heading(header, body, delimiter):
+        names.insert(0, "")
+    for number, cells in body:
+        if len(cells) < len(names) or any(cells[len(names) :]):
+            raise DataError(
+                f"The row of {excerpt(cells[0])} has {count(len(cells), 'cell')}, but the header "
+                f"on line {header.number} has {len(names)}. Correct the row, or leave it out "
+                f"with skip_lines=[{number}]. If the header is elsewhere, pass header_line=.",
+                number,
+            )
+    columns = [(name, [line.cells[i] for line in body]) for i, name in enumerate(names)]
+    used = [(name, cells) for name, cells in columns if name or any(cells)]
+    names = [name or (f"column {i + 1}" if i else "") for i, (name, _) in enumerate(used)]
+    return names, [cells for _, cells in used]
+
+
+def _omits_first_heading(header: Line, body: list[Line], delimiter: str) -> bool:
+    """Say whether the header is that of R's write.table, which starts at the second column."""
+    if not all(header.cells) or _is_taxon_heading(header.cells[0]):
+        return False
+    if any(len(line.cells) != len(header.cells) + 1 or not line.cells[-1] for line in body):
+        return False
+    # Decimal commas left unquoted in a CSV file would make every row one cell too long as well.
+    could_be_decimals = all("".join(line.cells[-2:]).lstrip("-").isdecimal() for line in body)
+    return not (delimiter == "," and could_be_decimals)
+
+
+def _find_taxon_column(names: list[str], texts: list[list[str]]) -> int:
+    def could_be_taxa(cells: list[str]) -> bool:
+        return 2 * len(set(cells)) > len(cells) and not all(map(_is_value, cells))
+
+    if _is_taxon_heading(names[0]) or (not names[0] and could_be_taxa(texts[0])):
+        return 0
+    headed = [position for position, name in enumerate(names) if _is_taxon_heading(name)]
+    plausible = [position for position, cells in enumerate(texts) if could_be_taxa(cells)]
+    return [*headed, *plausible, 0][0]
+
+
+def _check_taxa(taxa: list[str], numbers: list[int], traits: list[TextColumn]) -> None:
+    first_row: dict[str, int] = {}
+    for row, taxon in enumerate(taxa):
+        if not taxon or "\n" in taxon:
+            raise DataError(
+                "This row has no taxon name, or one with a line break. Correct it, leave it out "
+                f"with skip_lines=[{numbers[row]}], or choose the names with taxon_column=.",
+                numbers[row],
+            )
+        first = first_row.setdefault(taxon, row)
+        if first != row and any(trait.texts[first] != trait.texts[row] for trait in traits):
+            raise DataError(
+                f"{excerpt(taxon)} also has a row on line {numbers[first]}, with different values. "
+                f"Merge the two, leave one out with skip_lines=[{numbers[row]}], or choose other "
+                "names with taxon_column=.",
+                numbers[row],
+            )

@@ -1,0 +1,146 @@
+"""TNT files: their commands, and the matrices of `xread`."""
+
+import re
+from collections.abc import Iterator
+
+from phylo_ppl.data.errors import DataError, excerpt, line_at
+from phylo_ppl.data.syntax import UnfinishedError, match_end
+from phylo_ppl.io import matrix
+from phylo_ppl.io.alphabets import ALPHABETS
+from phylo_ppl.io.matrix import Row
+from phylo_ppl.io.matrix_columns import Matrix, continuous_columns, discrete_columns, taxa_of
+from phylo_ppl.io.nexus import Command
+
+_TITLE = re.compile(r"\s*+'[^']*+'")
+_COMMAND_NAME = re.compile(r"\s*+([A-Za-z]*+)")
+_SIZES = re.compile(r"\s*+(\S++)\s++(\S++)")
+_BLOCK_HEADING = re.compile(r"^[ \t]*+&[ \t]*+(?:\[([^\]\n]*+)\])?", re.MULTILINE)
+_DATATYPES = {"num": "standard", "dna": "dna", "pro": "protein", "con": "continuous"}
+_CCODE_WORD = re.compile(r"[/=]\s*+\d++|(\d{0,12})(\.)(\d{0,12})|(\d{1,12})|(\S)")
+
+
+def read_commands(text: str, *, unfinished: bool = False) -> Iterator[Command]:
+    """Split a TNT text at its semicolons, other than those in a quoted title."""
+    start = 0
+    while (name := _COMMAND_NAME.match(text, start)) and name.start(1) < len(text):
+        end = text.find(";", match_end(_TITLE, text, name.end()))
+        if end < 0 and unfinished:
+            return
+        if end < 0:
+            message = "The text ends before the ';' of this command. Was the file cut short?"
+            raise UnfinishedError(message, line_at(text, name.end()))
+        yield Command(name[1].lower(), text, name.end(), end)
+        start = end + 1
+
+
+def after_title(command: Command) -> tuple[int, str]:
+    """Return the line on which a command goes on after its quoted title, and that text."""
+    start = match_end(_TITLE, command.text, command.start)
+    return line_at(command.text, start), command.text[start : command.end]
+
+
+def read_taxa(command: Command) -> list[str]:
+    """Return the taxa of an `xread` command, which trees may number from 0."""
+    return [row.name for row in _read_rows(command, "standard")[0]]
+
+
+def read_tnt_matrices(text: str) -> list[Matrix]:
+    """Read the matrix of a TNT file with its `cnames` and `ccode`, if it has one."""
+    commands = list(read_commands(text))
+    xreads = [command for command in commands if command.name == "xread"]
+    if len(xreads) > 1:
+        raise xreads[1].error("There is a second xread. Keep one matrix in each TNT file.")
+    if not xreads:
+        return []
+    settings = " ".join(command.body for command in commands if command.name.startswith("nst"))
+    rows, spans = _read_rows(xreads[0], _datatype(settings, "standard"))
+    width = len(rows[0].cells)
+
+    result = Matrix(taxa_of(rows), [])
+    labels: dict[int, list[str]] = {}
+    for command in commands:
+        entry = command.text[command.start : command.end].strip()
+        if command.name in ("", "cn", "cnames") and entry.startswith("{"):
+            number, name, *states = [*entry[1:].split(), "", ""]
+            if not re.fullmatch("[0-9]{1,12}", number) or int(number) >= width:
+                raise command.error(f"cnames has {excerpt(number)} where a character should be.")
+            result.names[int(number)], labels[int(number)] = name, list(filter(None, states))
+        elif command.name in ("cc", "cco", "ccod", "ccode"):
+            _apply_ccode(command, entry, result, width)
+    for span, datatype in spans:
+        if datatype == "continuous":
+            result.columns += continuous_columns(rows, span, ["?"])
+        else:
+            result.columns += discrete_columns(rows, span, ALPHABETS[datatype], labels)
+    return [result]
+
+
+def _datatype(words: str, default: str) -> str:
+    named = (_DATATYPES.get(word[:3]) for word in words.lower().split())
+    return next(filter(None, named), default)
+
+
+def _read_rows(command: Command, datatype: str) -> tuple[list[Row], list[tuple[range, str]]]:
+    """Return the rows of an `xread`, and the stretch and data type of each of its blocks."""
+    line, body = after_title(command)
+    if (sizes := _SIZES.match(body)) is None:
+        raise command.error("xread must give the numbers of characters and of taxa.")
+    width, num_taxa = (command.whole_number(size, "Each size in xread") for size in sizes.groups())
+    matrix.check_size(num_taxa, width)
+    line += sizes[0].count("\n")
+    plain, *blocks = _BLOCK_HEADING.split(body[sizes.end() :])
+    if blocks and plain.strip():
+        raise DataError("An interleaved matrix starts with '&' ahead of its first rows.", line)
+    if blocks:
+        rows, spans = _join_blocks(blocks, line + plain.count("\n"), width, datatype)
+    else:
+        rows = matrix.read_sequential(matrix.split_words(plain, line), width, _cells(datatype))
+        spans = [(range(width), datatype)]
+    matrix.check_shape(rows, num_taxa, width, line_at(command.text, command.end))
+    return rows, spans
+
+
+def _cells(datatype: str) -> re.Pattern[str]:
+    return matrix.WORD_CELLS if datatype == "continuous" else matrix.SYMBOL_CELLS
+
+
+def _join_blocks(
+    blocks: list[str], line: int, width: int, default_datatype: str
+) -> tuple[list[Row], list[tuple[range, str]]]:
+    """Join interleaved blocks. TNT gives missing data to a taxon that a block leaves out."""
+    rows: dict[str, Row] = {}
+    spans: list[tuple[range, str]] = []
+    filled = 0
+    for heading, text in zip(blocks[::2], blocks[1::2], strict=True):
+        datatype = _datatype(heading or "", default_datatype)
+        parts = matrix.read_interleaved(matrix.split_words(text, line), _cells(datatype))
+        size = len(parts[0].cells) if parts else 0
+        if size == 0 or filled + size > width:
+            raise DataError(f"This block is empty, or goes past the {width} characters.", line)
+        matrix.check_shape(parts, len(parts), size, line)
+        for part in parts:
+            row = rows.setdefault(part.name, Row(part.name))
+            row.add(["?"] * (filled - len(row.cells)) + part.cells, part.lines[0])
+        spans.append((range(filled, filled + size), datatype))
+        filled, line = filled + size, line + text.count("\n")
+    for row in rows.values():
+        row.cells += ["?"] * (filled - len(row.cells))
+    return list(rows.values()), spans
+
+
+def _apply_ccode(command: Command, entry: str, result: Matrix, width: int) -> None:
+    """Follow `+` (additive), `-` (not), `]` (inactive) and `[` (active) over ranges like `0.9`."""
+    is_ordered = is_excluded = None
+    for first, dot, last, single, mark in _CCODE_WORD.findall(entry):
+        if mark == "*":
+            is_ordered = is_excluded = None
+        is_ordered = {"+": True, "-": False, "(": False}.get(mark, is_ordered)
+        is_excluded = {"]": True, "[": False}.get(mark, is_excluded)
+        if not (dot or single):
+            continue
+        span = range(int(single or first or 0), int(single or last or width - 1) + 1)
+        if not span or span.stop > width:
+            raise command.error(f"ccode names a character outside 0.{width - 1}.")
+        for members, is_member in [(result.ordered, is_ordered), (result.excluded, is_excluded)]:
+            if is_member is not None:
+                (members.update if is_member else members.difference_update)(span)

@@ -1,0 +1,132 @@
+"""Where the trees of a Newick, NEXUS or TNT file are. Each is parsed only when it is wanted."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from phylo_ppl.data.errors import DataError, excerpt, line_at
+from phylo_ppl.data.names import repeated
+from phylo_ppl.data.newick import parse_newick
+from phylo_ppl.data.nodes import NodeTable
+from phylo_ppl.data.syntax import (
+    COMMENT,
+    QUOTED,
+    match_end,
+    skip_gap,
+    split_statements,
+    unquote_label,
+)
+from phylo_ppl.io import nexus, tnt
+
+_COUNTS_LINE = re.compile(r"\s*+\d++(?:[ \t]++\d++)?+[ \t]*+\n")  # as PAML and PHYLIP write it
+_TREE_NAME = re.compile(rf"""(?:[^=(\['"]++|{COMMENT}|{QUOTED})*+=""")
+_NEXUS_TREE_BLOCKS = ("trees", "smptrees")
+_NOT_TREES = ("title", "link", "id", "blockid", "properties", "dimensions", "taxlabels")
+_TNT_NEIGHBOURS = re.compile(r"(?<=[^\s(,])(?:\s++(?=[^\s),])|(?=\())|(?<=\))(?=[^\s),])")
+
+
+@dataclass(frozen=True)
+class TreeText:
+    """One tree's Newick, from `start` to the ';' at `end`, and the names behind its tips' labels."""
+
+    text: str = field(repr=False)
+    start: int
+    end: int
+    name: str = ""
+    tip_names: Mapping[str, str] = field(default_factory=dict)
+    first_line: int = 1
+
+    @property
+    def line(self) -> int:
+        """The line of the file on which the tree starts."""
+        return self.first_line - 1 + line_at(self.text, skip_gap(self.text, self.start))
+
+    def parse(self) -> NodeTable:
+        """Parse the tree and translate its tips. Internal labels may be support, so they stay."""
+        try:
+            nodes = parse_newick(self.text, self.start, self.end)
+        except DataError as error:
+            error.line = error.line and error.line + self.first_line - 1
+            raise
+        labels = list(nodes.labels)
+        for tip in np.flatnonzero(nodes.num_children == 0).tolist() if self.tip_names else ():
+            if (name := self.tip_names.get(labels[tip])) is not None:
+                labels[tip] = name
+            elif labels[tip].isdecimal():
+                raise DataError(f"The file lists no taxon with the number {labels[tip]}.")
+        return replace(nodes, labels=labels, name=self.name)
+
+
+def newick_trees(text: str, unfinished: bool) -> Iterator[TreeText]:
+    """Find the trees of a Newick file."""
+    spans = split_statements(text, match_end(_COUNTS_LINE, text, 0), unfinished=unfinished)
+    return (TreeText(text, start, end) for start, end in spans)
+
+
+def nexus_trees(text: str, unfinished: bool) -> Iterator[TreeText]:
+    """Find the trees of every TREES block."""
+    blocks = nexus.read_blocks(text, unfinished=unfinished)
+    for block in blocks:
+        if block.name not in _NEXUS_TREE_BLOCKS:
+            continue
+        taxa = nexus.taxa_for(block, blocks)
+        tip_names = _numbered(taxa, first=1)
+        for command in block.commands:
+            if command.name == "translate":
+                translation = _translation(command)
+                names = [*taxa, *translation.values()]
+                tip_names = {name: name for name in names} | translation
+            elif command.name in ("tree", "utree"):
+                yield _nexus_tree(command, tip_names)
+            elif command.name not in ("end", "endblock", *_NOT_TREES):
+                raise command.error(f"{excerpt(command.name)} is not a command of a TREES block.")
+
+
+def _numbered(taxa: list[str], first: int) -> dict[str, str]:
+    """Let a tip be a taxon's number, unless that is some taxon's name."""
+    return {str(n): name for n, name in enumerate(taxa, first)} | {name: name for name in taxa}
+
+
+def _translation(command: nexus.Command) -> dict[str, str]:
+    entries = [[unquote_label(word) for word in entry] for entry in command.entries()]
+    for entry in entries:
+        if len(entry) != 2:
+            raise command.error(
+                f"TRANSLATE takes pairs like '1 Pan,' but has {excerpt(' '.join(entry))}."
+                " A name with a space in it needs single quotes."
+            )
+    if twice := repeated(key for key, _ in entries):
+        raise command.error(f"TRANSLATE gives {excerpt(twice[0])} more than one name.")
+    return {entry[0]: entry[1] for entry in entries}
+
+
+def _nexus_tree(command: nexus.Command, tip_names: Mapping[str, str]) -> TreeText:
+    heading = _TREE_NAME.match(command.text, command.start, command.end)
+    if heading is None:
+        raise command.error("A TREE command reads 'TREE name = (...);', but the '=' is missing.")
+    words = replace(command, end=heading.end() - 1).words("*,")
+    name = " ".join(unquote_label(word) for word in words if word not in "*,")
+    return TreeText(command.text, heading.end(), command.end, name, tip_names)
+
+
+def tnt_trees(text: str, unfinished: bool) -> Iterator[TreeText]:
+    """Find the trees of every `tread` command, and rewrite each as Newick."""
+    tip_names: dict[str, str] = {}
+    for command in tnt.read_commands(text, unfinished=unfinished):
+        if command.name == "xread":
+            tip_names = _numbered(tnt.read_taxa(command), first=0)
+        elif command.name == "tread":
+            line, body = tnt.after_title(command)
+            for tree in body.split("*"):
+                # TNT parts neighbours by a space or by nothing, and tags a node with '=text'.
+                tags_hidden = re.sub(r"=([^\s()]*+)", r"[\1]", re.sub(r"\s++(=?)", _close_up, tree))
+                newick = _TNT_NEIGHBOURS.sub(r",\g<0>", tags_hidden).replace("),[", ")[") + ";"
+                yield TreeText(newick, 0, len(newick) - 1, "", tip_names, line)
+                line += tree.count("\n")
+
+
+def _close_up(spaces: re.Match[str]) -> str:
+    """Drop the spaces ahead of a tag."""
+    return spaces[1] or spaces[0]

@@ -1,0 +1,164 @@
+"""Reading trees."""
+
+from dataclasses import replace
+from typing import TypedDict, Unpack
+
+from phylo_ppl.data.errors import DataError, count, line_at
+from phylo_ppl.data.lengths import NegativeLengths
+from phylo_ppl.data.syntax import UnfinishedError
+from phylo_ppl.data.tree import Tree
+from phylo_ppl.io.files import FilePath, decode, errors_in, identify, read_bytes
+from phylo_ppl.io.tree_texts import TreeText, newick_trees, nexus_trees, tnt_trees
+
+_FINDERS = {"nexus": nexus_trees, "tnt": tnt_trees}
+
+
+class _Repairs(TypedDict):
+    rooted: bool | None
+    missing_lengths: float | None
+    negative_lengths: NegativeLengths
+
+
+def read_tree(
+    path: FilePath,
+    *,
+    index: int | None = None,
+    rooted: bool | None = None,
+    missing_lengths: float | None = None,
+    negative_lengths: NegativeLengths = "error",
+    unfinished: bool = False,
+    encoding: str | None = None,
+) -> Tree:
+    """Read one tree from a Newick, NEXUS, SIMMAP or TNT file, which may be gzipped.
+
+    Names are kept as written, underscores included.
+
+    Parameters
+    ----------
+    path : str or path
+        The format is told from the content.
+    index : int, optional
+        Which tree to read, counted from 0 (-1 for the last). Needed if the file's trees differ.
+    rooted : bool, optional
+        Whether the base of the tree is its root, whatever the file says. See `Tree.is_rooted`.
+    missing_lengths : float, optional
+        The length for branches that have none. Without it, a tree must have all or none.
+    negative_lengths : {"error", "zero"}
+        What to do about a negative branch length.
+    unfinished : bool
+        Accept a file that stops short, as that of a running analysis does, without its last
+        partial tree.
+    encoding : str, optional
+        For text that is not UTF-8 or Windows-1252 and has no byte-order mark.
+
+    Raises
+    ------
+    DataError
+        A `ValueError` that gives the file, the line, the cause and the remedy.
+
+    Examples
+    --------
+    >>> path = getfixture("tmp_path") / "apes.nwk"
+    >>> _ = path.write_text("((Homo:6,Pan:6):2,Gorilla:8);")
+    >>> read_tree(path)
+    Tree of 3 tips: rooted, height 8, length 22, ultrametric
+      tips: 'Gorilla', 'Homo', 'Pan'
+    """
+    repairs = _Repairs(
+        rooted=rooted, missing_lengths=missing_lengths, negative_lengths=negative_lengths
+    )
+    with errors_in(path):
+        found = _find_trees(path, unfinished, encoding)
+        if index is not None and not (isinstance(index, int) and -len(found) <= index < len(found)):
+            raise DataError(f"index={index!r}, but the file has {count(len(found), 'tree')}.")
+        tree = _build(found[index or 0], **repairs)
+        # MrBayes writes its consensus twice, with and without support values.
+        for other in found[1:] if index is None else ():
+            if _build(other, **repairs) != tree:
+                raise DataError(
+                    f"The file holds {len(found):,} trees. Choose one with index=0 (or another "
+                    "position), or get them all with read_trees.",
+                    other.line,
+                )
+        return tree
+
+
+def read_trees(
+    path: FilePath,
+    *,
+    burnin: int | float = 0,
+    thin: int = 1,
+    rooted: bool | None = None,
+    missing_lengths: float | None = None,
+    negative_lengths: NegativeLengths = "error",
+    unfinished: bool = False,
+    encoding: str | None = None,
+) -> list[Tree]:
+    """Read all the trees of a file, such as a posterior sample.
+
+    Parameters
+    ----------
+    path : str or path
+    burnin : int or float
+        The number of trees to skip at the start or, below 1, their share (rounded down).
+    thin : int
+        Keep every `thin`-th tree after the burn-in, starting with the first.
+    rooted, missing_lengths, negative_lengths, unfinished, encoding
+        As for `read_tree`.
+
+    Examples
+    --------
+    >>> path = getfixture("tmp_path") / "sample.nwk"
+    >>> _ = path.write_text("(A:1,B:1); (A:2,B:2); (A:3,B:3); (A:4,B:4);")
+    >>> [float(tree.height) for tree in read_trees(path, burnin=0.25, thin=2)]
+    [2.0, 4.0]
+    """
+    if not (burnin >= 0 and (burnin < 1 or isinstance(burnin, int))):
+        raise DataError(f"burnin={burnin!r} must be a number of trees, or a fraction below 1.")
+    if not isinstance(thin, int) or thin < 1:
+        raise DataError(f"thin={thin!r} must be a whole number from 1 up.")
+    repairs = _Repairs(
+        rooted=rooted, missing_lengths=missing_lengths, negative_lengths=negative_lengths
+    )
+    with errors_in(path):
+        found = _find_trees(path, unfinished, encoding)
+        # Rounded first, since 0.29 * 100 is just under 29.
+        skipped = int(round(burnin * len(found), 6) if burnin < 1 else burnin)
+        if skipped >= len(found):
+            raise DataError(f"burnin={burnin} leaves none of the {count(len(found), 'tree')}.")
+        return [_build(tree, **repairs) for tree in found[skipped::thin]]
+
+
+def _find_trees(path: FilePath, unfinished: bool, encoding: str | None) -> list[TreeText]:
+    text = decode(read_bytes(path), encoding)
+    if "(" not in text:
+        raise _no_tree(text)
+    try:
+        found = list(_FINDERS.get(identify(text, path), newick_trees)(text, unfinished))
+    except UnfinishedError as error:
+        error.message += " To read the trees that are complete, pass unfinished=True."
+        raise
+    if not found:
+        raise _no_tree(text)
+    return found
+
+
+def _no_tree(text: str) -> DataError:
+    return DataError(
+        "The file ends without a Newick, NEXUS or TNT tree. For a matrix or a table, use "
+        "read_characters or read_traits.",
+        line_at(text, len(text.rstrip())),
+    )
+
+
+def _build(source: TreeText, **repairs: Unpack[_Repairs]) -> Tree:
+    try:
+        nodes = source.parse()
+        return Tree.from_nodes(
+            nodes if repairs["rooted"] is None else replace(nodes, rooted=repairs["rooted"]),
+            missing_lengths=repairs["missing_lengths"],
+            negative_lengths=repairs["negative_lengths"],
+        )
+    except DataError as error:
+        error.line = error.line or source.line
+        raise
