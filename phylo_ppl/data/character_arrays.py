@@ -34,7 +34,8 @@ class CharacterArrays:
     @classmethod
     def tree_unflatten(cls, static: _Static, leaves: Any) -> Self:
         """Undo `tree_flatten`, unchecked: JAX passes placeholders through here."""
-        return cls(*[*leaves, *static])
+        likelihoods, kinds = leaves
+        return cls(likelihoods, kinds, *static)
 
     @property
     def taxa(self) -> tuple[str, ...]:

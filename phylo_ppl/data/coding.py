@@ -1,6 +1,7 @@
 """How the text in a table's column becomes the states of a discrete character."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from phylo_ppl.data.text_table import GAP_MARKS, MISSING_MARKS, TextColumn, cell
 type States = Sequence[str | int] | Mapping[str, Sequence[str | int]]
 
 _CODE = re.compile(r"0|-?[1-9][0-9]{0,17}")
-_WHOLE_NUMBER = re.compile(r"(-?[0-9]+)\.0+")
+_DECIMAL = re.compile(r"-?[0-9]++\.[0-9]++(?:[eE][-+]?[0-9]{1,2})?")
 _WHOLE_NUMBER_WITH_COMMA = re.compile(r"(-?[0-9]+),0+")
 _FRACTION = re.compile(r"[-+]?[0-9]*[.,][0-9]+([eE][-+]?[0-9]+)?")
 _JOINS = {"&": Kind.POLYMORPHIC, "+": Kind.POLYMORPHIC, "/": Kind.UNCERTAIN, "|": Kind.UNCERTAIN}
@@ -72,7 +73,7 @@ def _code_column(
     space = Interned(states)
     cells = []
     for text, entry in entries.items():
-        found = [find_name(space, state) for state in entry.states]
+        found = [_find_state(space, state) for state in entry.states]
         if -1 in found:
             raise column.error(
                 text,
@@ -85,6 +86,11 @@ def _code_column(
     return Column(CharacterInfo(column.name, states), tuple(cells), codes)
 
 
+def _find_state(space: Interned[str], state: str) -> int:
+    position = find_name(space, state)
+    return position if position >= 0 else find_name(space, state.rstrip("."))
+
+
 def _parse_cell(text: str, declared: Sequence[str], missing: frozenset[str]) -> _Entry:
     if text in declared:
         return _Entry(Kind.OBSERVED, (text,))
@@ -93,6 +99,7 @@ def _parse_cell(text: str, declared: Sequence[str], missing: frozenset[str]) -> 
     if text in GAP_MARKS:
         return _Entry(Kind.GAP)
 
+    text = unicodedata.normalize("NFC", text)
     kind, parts = _BRACKETS.get(text[0] + text[-1]), [text]
     joins = [join for join in _JOINS if join in text]
     if kind is not None:
@@ -106,10 +113,9 @@ def _parse_cell(text: str, declared: Sequence[str], missing: frozenset[str]) -> 
     parts = [part.strip() for part in parts]
     if kind is None or not parts or "" in parts:
         kind, parts = Kind.OBSERVED, [text]
-    wholes = [_WHOLE_NUMBER.fullmatch(part) for part in parts]
-    return _Entry(
-        kind, tuple(whole[1] if whole else part for whole, part in zip(wholes, parts, strict=True))
-    )
+    # A spreadsheet may have written the code 1 as 1.0.
+    states = (cell_text(float(part)) if _DECIMAL.fullmatch(part) else part for part in parts)
+    return _Entry(kind, tuple(states))
 
 
 def _read_decimal_commas(entries: dict[str, _Entry], declared: Sequence[str]) -> None:
@@ -142,8 +148,8 @@ def _infer_states(
             raise column.error(
                 text,
                 f"unlike the other states ({list_some(codes)}). Correct the row, writing several "
-                f"states as 0&1 or 0/1; if it means unknown, pass missing=[{excerpt(text)}]; "
-                + _IF_STATE,
+                "states as 0&1 or 0/1, or leave it out with skip_lines=. If this means unknown, "
+                f"pass missing=[{excerpt(text)}]; " + _IF_STATE,
             )
     limits.enforce("MAX_STATES", len(uses), f"states in column {excerpt(column.name)}")
     _check_spellings(column, uses, first_text)
@@ -159,12 +165,13 @@ def _infer_states(
 def _check_spellings(column: TextColumn, uses: Counter[str], first_text: dict[str, str]) -> None:
     commonest: dict[str, str] = {}
     for state, _ in uses.most_common():
-        commonest.setdefault(fold_name(state), state)
+        commonest.setdefault(fold_name(state).rstrip("."), state)
     for state in uses:
-        if (other := commonest[fold_name(state)]) != state:
+        if (other := commonest[fold_name(state).rstrip(".")]) != state:
             raise column.error(
                 first_text[state],
-                f"which differs from the state {excerpt(other)} only in letter case or spacing. "
+                f"which differs from the state {excerpt(other)} only in letter case, spacing "
+                "or a full stop. "
                 f"To read them as one, pass states={sorted(commonest.values(), key=fold_name)}; "
                 "to keep them apart, list both there.",
             )

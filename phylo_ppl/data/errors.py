@@ -28,8 +28,12 @@ class DataError(ValueError):
         self.path: str | None = None
 
     def __str__(self) -> str:
-        place = ", ".join(filter(None, [self.path, self.line and f"line {self.line}"]))
+        place = ", ".join(filter(None, [self.path, f"line {self.line}" if self.line else ""]))
         return f"{place}: {self.message}" if place else self.message
+
+
+class RowError(DataError):
+    """A fault in one row of a table, which says nothing about the other rows."""
 
 
 class MatchError(DataError):

@@ -43,7 +43,7 @@ def fold_name(name: str) -> str:
     >>> fold_name("Homo_sapiens") == fold_name(" homo  Sapiens")
     True
     """
-    return " ".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").split())
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
 @lru_cache(maxsize=8)

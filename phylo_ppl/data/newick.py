@@ -2,27 +2,45 @@
 
 import math
 import re
+import string
 from collections.abc import Sequence
-from itertools import islice
+from itertools import islice, repeat
+from typing import Any
 
 import numpy as np
 
 from phylo_ppl.data import limits
+from phylo_ppl.data.arrays import stable_argsort
 from phylo_ppl.data.errors import DataError, excerpt, line_at
 from phylo_ppl.data.nodes import NodeTable
-from phylo_ppl.data.syntax import COMMENT, COMMENTS, GAP, QUOTED, quote_label, unquote_label
+from phylo_ppl.data.syntax import (
+    COMMENT,
+    COMMENTS,
+    GAP,
+    QUOTED,
+    match_end,
+    quote_label,
+    skip_gap,
+    unquote_label,
+)
 
 _WORD = r"""[^\s()\[\],:;'"][^\s()\[\],:;]*+"""
 _BRANCH_FIELD = r"[-+.0-9eE]++|\{[^{}()\[\];]*+\}|NaN|NA"
 
 # One match is one node: the brackets that open before it, its label and length, and the mark
 # that ends it. Nodes therefore arrive in postorder. The last group takes what cannot be a node.
-_NODE_WITHOUT_END = (
-    rf"([\s(]*+(?:{COMMENT}[\s(]*+)*+)((?:{_WORD}(?:[ ]++{_WORD})*+|{QUOTED})?+)({GAP})"
-    rf"(?::({GAP})({_BRANCH_FIELD})({GAP}))?+"
+_NODE_START = (
+    rf"(?P<opening>[\s(]*+(?:{COMMENT}[\s(]*+)*+)"
+    rf"(?P<label>(?:{_WORD}(?:[ ]++{_WORD})*+|{QUOTED})?+)(?P<gap1>{GAP})"
+    rf"(?::(?P<gap2>{GAP})(?P<field>{_BRANCH_FIELD})(?P<gap3>{GAP}))?+"
 )
-_NODE = re.compile(rf"{_NODE_WITHOUT_END}([,);])|(.+)", re.DOTALL)
-_STRIDE = _NODE.groups + 1
+_NODE_END = r"(?P<mark>[,);])|(?P<rest>.+)"
+_NODE = re.compile(_NODE_START + _NODE_END, re.DOTALL)
+# The same for text without comments, quotes or spaces, as most large trees are: twice as fast.
+_BARE_NODE = re.compile(
+    rf"(?P<opening>\(*+)(?P<label>[^(),:;]*+)(?::(?P<field>{_BRANCH_FIELD}))?+{_NODE_END}",
+    re.DOTALL,
+)
 _ROOTING = re.compile(r"\[&([RU])\]", re.IGNORECASE)
 
 
@@ -31,50 +49,43 @@ def parse_newick(text: str, start: int, end: int) -> NodeTable:
 
     The rows of the result are in the order in which the text closes them.
     """
-    source = text[start : end + 1]
+    first = skip_gap(text, start)
+    rooting = _ROOTING.search(text, start, first)
+    source = text[first : end + 1]
     limits.enforce("MAX_TIPS", _count_tips_if_large(source), "tips")
-    parts = _NODE.split(source)
-    openings, labels, after_label, before_length, fields, after_length, marks, rest = (
-        parts[group::_STRIDE] for group in range(1, _STRIDE)
-    )
-    del parts
+    is_bare = source.isascii() and not any(mark in source for mark in "[]'\"" + string.whitespace)
+    pattern = _BARE_NODE if is_bare else _NODE
+    parts = pattern.split(source)
 
-    def error_at(node: int, message: str) -> DataError:
-        found = next(islice(_NODE.finditer(source), node, None))
-        return DataError(message, line_at(text, start + found.end(2)))
+    def group(name: str) -> list[Any]:
+        return parts[pattern.groupindex[name] :: pattern.groups + 1]
 
-    if rest[-1] is not None:
-        readable = re.compile(_NODE_WITHOUT_END).match(rest[-1])
-        offset = len(source) - len(rest[-1]) + (readable.end() if readable else 0)
+    if (rest := parts[-2]) is not None:
+        offset = match_end(re.compile(_NODE_START), source, len(source) - len(rest))
         raise DataError(
             f"The tree cannot be read at {excerpt(source[offset:])}, where a ',' or ')' or a "
             "branch length should be. A name with brackets, colons or commas needs single quotes.",
-            line_at(text, start + offset),
+            line_at(text, first + offset),
         )
 
-    comments = rooting = None
+    openings, labels, fields, comments = group("opening"), group("label"), group("field"), None
     if "[" in source:
-        preamble = re.match(GAP, source)
-        rooting = _ROOTING.search(source, 0, preamble.end() if preamble else 0)
-        # Comments ahead of the first bracket describe the tree, not its first tip.
-        openings[0] = COMMENTS.sub("", openings[0])
-        if source.find("[", preamble.end() if preamble else 0) >= 0:
-            comments = _gather_comments(openings, after_label, before_length, after_length)
-            openings = [COMMENTS.sub("", gap) if "[" in gap else gap for gap in openings]
+        comments = _gather_comments(openings, group("gap1"), group("gap2"), group("gap3"))
+        openings = [COMMENTS.sub("", gap) if "[" in gap else gap for gap in openings]
     if "'" in source or '"' in source:
         labels = [unquote_label(label) for label in labels]
-
     try:
-        parent = _find_parents(openings, marks)
-        lengths = _parse_lengths(fields)
+        parent, lengths = _find_parents(openings, group("mark")), _parse_lengths(fields)
     except _NodeError as error:
-        raise error_at(*error.args) from None
+        node, message = error.args
+        found = next(islice(pattern.finditer(source), node, None))
+        raise DataError(message, line_at(text, first + found.end("label"))) from None
     mapped = "{" in source and any(field and field[0] == "{" for field in fields)
     return NodeTable(
         parent,
         lengths,
         labels,
-        comments,
+        comments if any(comments or ()) else None,
         branch_fields=[field or "" for field in fields] if mapped else None,
         rooted=rooting[1] in "Rr" if rooting else None,
     )
@@ -97,7 +108,7 @@ def _gather_comments(*gaps: list[str | None]) -> list[str]:
 
 
 def _find_parents(openings: list[str], marks: list[str]) -> np.ndarray:
-    opened = np.array([opening.count("(") for opening in openings])
+    opened = np.fromiter(map(str.count, openings, repeat("(")), int, len(openings))
     closes = np.frombuffer("".join(marks).encode(), dtype=np.uint8) == ord(")")
     is_internal = np.concatenate([[False], closes[:-1]])
     depth = np.cumsum(opened - is_internal)
@@ -112,7 +123,7 @@ def _find_parents(openings: list[str], marks: list[str]) -> np.ndarray:
         raise _NodeError(len(depth) - 1, f"The tree ends with {depth[-1]} '(' still open.")
 
     # Sorted by depth, siblings lie together and end at a ')'; the node after that is their parent.
-    by_depth = np.argsort(depth, kind="stable")[1:]
+    by_depth = stable_argsort(depth)[1:]
     ends_family = closes[by_depth]
     parent = np.full(len(depth), -1)
     parent[by_depth] = by_depth[ends_family][np.cumsum(ends_family) - ends_family] + 1
@@ -120,20 +131,18 @@ def _find_parents(openings: list[str], marks: list[str]) -> np.ndarray:
 
 
 def _parse_lengths(fields: list[str | None]) -> np.ndarray:
-    lengths = []
-    for field in fields:
-        try:
-            lengths.append(float(field or "nan"))
-        except ValueError:
-            lengths.append(_parse_special_length(field or "", len(lengths)))
-    return np.array(lengths)
-
-
-def _parse_special_length(field: str, node: int) -> float:
-    """Read R's NA, or add up the segments of a SIMMAP field."""
-    if field == "NA":
-        return math.nan
+    texts = [field or "nan" for field in fields]
     try:
+        return np.array(texts, dtype=float)
+    except ValueError:
+        return np.array([_parse_length(text, node) for node, text in enumerate(texts)])
+
+
+def _parse_length(field: str, node: int) -> float:
+    """Read a number or R's NA, or add up the segments of a SIMMAP field."""
+    try:
+        if field[0] != "{":
+            return math.nan if field == "NA" else float(field)
         segments = [float(segment.split(",", 1)[1]) for segment in field[1:-1].split(":")]
         if all(0 <= length < math.inf for length in segments):
             return sum(segments)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from operator import itemgetter
 
 import numpy as np
 
@@ -40,14 +41,10 @@ class NodeTable:
         return np.bincount(self.parent + 1, minlength=len(self.parent) + 1)[1:]
 
     def take(self, rows: np.ndarray) -> "NodeTable":
-        """Keep some rows, in the order given. A node whose parent is left out becomes the root."""
+        """Keep two or more rows, in order. A node whose parent is left out becomes the root."""
         new_row = np.full(len(self.parent) + 1, -1)  # the spare last entry serves parent -1
         new_row[rows] = np.arange(len(rows))
-        listed = rows.tolist()
-
-        def pick(texts: Sequence[str]) -> tuple[str, ...]:
-            return tuple([texts[row] for row in listed])
-
+        pick = itemgetter(*rows.tolist())
         return replace(
             self,
             parent=new_row[self.parent[rows]],

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from phylo_ppl.data.errors import DataError, excerpt
+from phylo_ppl.data.errors import RowError, excerpt
 
 MISSING_MARKS = frozenset(["", "?", "na", "n/a", "#n/a", "nan", "null", "<na>"])
 """Cells that mean "not known", in lower case."""
@@ -24,10 +24,10 @@ class TextColumn:
     taxa: Sequence[str]
     lines: Sequence[int] | None = None
 
-    def error(self, text: str, problem: str) -> DataError:
+    def error(self, text: str, problem: str) -> RowError:
         """Build an error about the first cell that holds `text`."""
         row = self.texts.index(text)
-        return DataError(
+        return RowError(
             f"In column {excerpt(self.name)}, {excerpt(self.taxa[row])} has {excerpt(text)}, "
             + problem,
             self.lines[row] if self.lines else None,
@@ -44,10 +44,10 @@ def missing_marks(missing: str | Iterable[str]) -> frozenset[str]:
     return frozenset(map(cell_text, as_tuple(missing)))
 
 
-def as_tuple[Item](values: Item | Iterable[Item]) -> tuple[Any, ...]:
+def as_tuple(values: Any) -> tuple[Any, ...]:
     """Let a keyword that takes several names or numbers take a single one too."""
     single = isinstance(values, str) or not isinstance(values, Iterable)
-    return (values,) if single else tuple(values)  # type: ignore[arg-type]
+    return (values,) if single else tuple(values)
 
 
 def cell_text(value: Hashable | Iterable[Hashable]) -> str:

@@ -1,11 +1,12 @@
 """The canonical order of a tree's nodes, and the index arrays that follow from it."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from phylo_ppl.data import limits
-from phylo_ppl.data.arrays import read_only
+from phylo_ppl.data.arrays import read_only, stable_argsort
 from phylo_ppl.data.errors import DataError, list_some
 from phylo_ppl.data.names import repeated
 from phylo_ppl.data.nodes import NodeTable
@@ -32,22 +33,25 @@ def canonical_order(nodes: NodeTable) -> tuple[np.ndarray, np.ndarray]:
         The number of nodes at and below each node of the tree.
     """
     _check_parents(nodes.parent)
-    num_nodes = len(nodes.parent)
-    num_children = nodes.num_children
-    tips = _tips_by_name(nodes, np.flatnonzero(num_children == 0).tolist())
-    first_tip = np.full(num_nodes + 1, num_nodes)
-    first_tip[tips] = np.arange(len(tips))
+    is_tip = nodes.num_children == 0
+    tips, inner = _sort_by_name(nodes, np.flatnonzero(is_tip)), np.flatnonzero(~is_tip)
 
-    # Each list has a spare last entry, in which the root's parent (-1) lands.
-    first, height, size = first_tip.tolist(), [0] * (num_nodes + 1), [1] * (num_nodes + 1)
-    for node, above in _children_first(nodes.parent, num_children):
+    # Internal nodes get numbers of their own, and a spare last one for the root's parent (-1).
+    number = np.append(np.cumsum(~is_tip) - 1, -1)
+    above_tip, above_inner = number[nodes.parent[tips]], number[nodes.parent[inner]]
+    first_tip = np.full(len(inner) + 1, len(tips))
+    np.minimum.at(first_tip, above_tip, np.arange(len(tips)))
+    first, height = first_tip.tolist(), [1] * len(first_tip)
+    size = (1 + np.bincount(above_tip, minlength=len(first_tip))).tolist()
+    for node, above in _children_first(above_inner):
         size[above] += size[node]
         if height[above] <= height[node]:
             height[above] = height[node] + 1
         if first[above] > first[node]:
             first[above] = first[node]
-    order = np.argsort(np.array(height[:-1]) * num_nodes + np.array(first[:-1]))
-    return order, np.array(size)[order]
+
+    order = np.argsort(np.array(height[:-1]) * len(tips) + np.array(first[:-1]))
+    return np.append(tips, inner[order]), np.append(np.ones_like(tips), np.array(size)[order])
 
 
 def _check_parents(parent: np.ndarray) -> None:
@@ -58,26 +62,31 @@ def _check_parents(parent: np.ndarray) -> None:
     num_roots = np.count_nonzero(parent == -1)
     if num_roots != 1:
         raise DataError(f"A tree has one root, whose parent is -1, but {num_roots} nodes are so.")
+    if -1 not in parent[parent[parent >= 0]]:
+        raise DataError("The root has no children, so these parents do not form a tree.")
 
 
-def _tips_by_name(nodes: NodeTable, tips: list[int]) -> list[int]:
+def _sort_by_name(nodes: NodeTable, tips: np.ndarray) -> np.ndarray:
     limits.enforce("MAX_TIPS", len(tips), "tips")
-    names = [nodes.labels[tip] for tip in tips]
-    distinct = set(names)
-    if "" in distinct:
-        raise DataError(f"Tip number {names.index('') + 1} has no name. Name every tip.")
-    if len(distinct) < len(names):
+    names = [nodes.labels[tip] for tip in tips.tolist()]
+    packed = np.array(names, dtype=np.dtypes.StringDType())
+    order = np.argsort(packed, kind="stable")
+    packed = packed[order]
+    if not names[order[0]]:
+        raise DataError(f"Tip number {order[0] + 1} has no name. Name every tip.")
+    if (packed[1:] == packed[:-1]).any():
         raise DataError(
             f"Several tips are named {list_some(repeated(names))}. Give each its own name."
         )
-    return sorted(tips, key=nodes.labels.__getitem__)
+    return tips[order]
 
 
-def _children_first(parent: np.ndarray, num_children: np.ndarray) -> "zip[tuple[int, int]]":
+def _children_first(parent: np.ndarray) -> Iterator[tuple[int, int]]:
     """Pair each node with its parent, in an order that has every child before its parent."""
     parents = parent.tolist()
-    if np.all(parent[:-1] > np.arange(len(parent) - 1)):
-        return zip(range(len(parents)), parents, strict=True)
+    if np.all(parent[:-1] > np.arange(len(parent) - 1)) and parents[-1] == -1:
+        return enumerate(parents)
+    num_children = np.bincount(parent[parent >= 0], minlength=len(parent))
     waiting = [*num_children.tolist(), 0]
     ready = np.flatnonzero(num_children == 0).tolist()
     for node in ready:
@@ -85,14 +94,13 @@ def _children_first(parent: np.ndarray, num_children: np.ndarray) -> "zip[tuple[
         if waiting[parents[node]] == 0:
             ready.append(parents[node])
     if len(ready) < len(parents):
-        stuck = next(node for node, children in enumerate(waiting) if children > 0)
-        raise DataError(f"Node {stuck} is its own ancestor, so these parents do not form a tree.")
+        raise DataError("Some node is its own ancestor, so these parents do not form a tree.")
     return zip(ready, parent[ready].tolist(), strict=True)
 
 
 def link_nodes(parent: np.ndarray, subtree_size: np.ndarray) -> Links:
     """Derive the index arrays of a tree whose nodes are in canonical order."""
-    children = np.argsort(parent[:-1], kind="stable")
+    children = stable_argsort(parent[:-1])
     above = parent[children]
     is_eldest = np.concatenate([[True], above[1:] != above[:-1]])
     is_youngest = np.concatenate([is_eldest[1:], [True]])
@@ -106,7 +114,12 @@ def link_nodes(parent: np.ndarray, subtree_size: np.ndarray) -> Links:
     passed = np.cumsum(subtree_size[children]) - subtree_size[children]
     steps = np.zeros(len(parent), dtype=int)
     steps[children] = 1 + passed - np.maximum.accumulate(np.where(is_eldest, passed, 0))
-    arrays = parent, previous_sibling, last_child, sum_from_root(parent, steps), subtree_size
+
+    # Add up the steps to the root, doubling the stretch of each path that is covered per round.
+    preorder, ancestor = steps, np.append(parent[:-1], len(parent) - 1)
+    while (further := preorder[ancestor]).any():
+        preorder, ancestor = preorder + further, ancestor[ancestor]
+    arrays = parent, previous_sibling, last_child, preorder, subtree_size
     return Links(*(read_only(array, np.int32) for array in arrays))
 
 

@@ -75,7 +75,7 @@ class Tree(TreeArrays):
         order, subtree_size = canonical_order(nodes)
         nodes = nodes.take(order)
         links = link_nodes(nodes.parent, subtree_size)
-        tips = Interned(nodes.labels[: np.count_nonzero(subtree_size == 1)])
+        tips = Interned(nodes.labels[: int(np.sum(subtree_size == 1))])
         lengths = repair_lengths(nodes.lengths, missing_lengths, negative_lengths)
         tree = cls(
             **links._asdict(),
@@ -373,21 +373,20 @@ class Tree(TreeArrays):
         heading = f"Tree of {count(self.num_tips, 'tip')}"
         if not isinstance(self.branch_lengths, np.ndarray) or is_traced(self.parent):
             return heading
-        children = self.to_nodes().num_children
-        oddities = [
-            (np.count_nonzero(children > 2), "polytomy", "polytomies"),
-            (np.count_nonzero(children == 1), "one-child node", None),
-            (
-                np.count_nonzero(self.branch_lengths[:-1] == 0),
-                "zero-length branch",
-                "zero-length branches",
-            ),
-        ]
         facts = ["rooted" if self.is_rooted else "unrooted"]
         if self.has_branch_lengths:
             facts += [f"height {self.height:.6g}", f"length {self.length:.6g}"]
             facts += ["ultrametric" if self.is_ultrametric else "not ultrametric"]
         else:
             facts += ["no branch lengths"]
-        facts += [count(int(number), *nouns) for number, *nouns in oddities if number]
+        facts += _irregularities(self.to_nodes())
         return f"{heading}: {', '.join(facts)}\n  tips: {list_some(self.tip_names, 4)}"
+
+
+def _irregularities(nodes: NodeTable) -> list[str]:
+    found = [
+        (nodes.num_children > 2, "polytomy", "polytomies"),
+        (nodes.num_children == 1, "one-child node", "one-child nodes"),
+        (nodes.lengths[:-1] == 0, "zero-length branch", "zero-length branches"),
+    ]
+    return [count(int(where.sum()), one, many) for where, one, many in found if where.any()]

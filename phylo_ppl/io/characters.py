@@ -1,6 +1,6 @@
 """Reading discrete characters and continuous traits."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Literal, Unpack
 
 from phylo_ppl.data.cells import Column
@@ -11,7 +11,7 @@ from phylo_ppl.data.errors import DataError, check_choice
 from phylo_ppl.data.text_table import TextColumn, missing_marks
 from phylo_ppl.io import measurements
 from phylo_ppl.io.files import FilePath, errors_in
-from phylo_ppl.io.sources import FileOptions, Table, join_matrices, read_source
+from phylo_ppl.io.sources import FileOptions, Source, Table, join_matrices, read_source
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -77,25 +77,13 @@ def read_characters(
     """
     with errors_in(path):
         source = read_source(path, columns, options)
-        if not isinstance(source, Table):
-            data = Characters.from_columns(*join_matrices(source, Column, columns))
-            return data if states is None else data.with_states(states)
-        marks = missing_marks(missing)
-        declared = states if isinstance(states, Mapping) else ()
-        discrete = [
-            column
-            for column in source.columns
-            if columns is not None
-            or column.name in declared
-            or not measurements.is_measurement(column, marks)
-        ]
-        if not discrete:
+        data = characters_in(source, columns, states, missing_marks(missing))
+        if data is None:
             raise DataError(
-                "Every column looks like a measurement. Read those with read_traits, or name the "
-                "discrete ones with columns=.",
-                (source.columns[0].lines or [1])[0],
+                "The file holds measurements, not discrete characters. Read it with read_traits, "
+                "or name a table's discrete columns with columns=."
             )
-        return Characters.from_columns(discrete[0].taxa, code_columns(discrete, states, marks))
+        return data
 
 
 def read_traits(
@@ -129,31 +117,62 @@ def read_traits(
     >>> read_traits(path)["mass"].to_dict()
     {'Homo': 62.5, 'Pan': nan}
     """
+    with errors_in(path):
+        source = read_source(path, columns, options)
+        traits = traits_in(source, columns, missing_marks(missing), decimal)
+        if traits is None:
+            raise DataError("The file holds no measurements. Read it with read_characters.")
+        return traits
+
+
+def characters_in(
+    source: Source, columns: Selection | None, states: States | None, missing: frozenset[str]
+) -> Characters | None:
+    """Return the discrete characters of a file, if it has any."""
+    if isinstance(source, Table):
+        declared = states if isinstance(states, Mapping) else ()
+        discrete = [
+            column
+            for column in source.columns
+            if columns is not None
+            or column.name in declared
+            or not measurements.is_measurement(column, missing)
+        ]
+        coded = code_columns(discrete, states, missing)
+        return Characters.from_columns(discrete[0].taxa, coded) if coded else None
+    taxa, found = join_matrices(source, Column, columns)
+    if not found:
+        return None
+    data = Characters.from_columns(taxa, found)
+    return data if states is None else data.with_states(states)
+
+
+def traits_in(
+    source: Source, columns: Selection | None, missing: frozenset[str], decimal: str | None
+) -> "pd.DataFrame | None":
+    """Return the continuous traits of a file, if it has any, with a table's columns of words."""
     import pandas as pd
 
     check_choice("decimal", decimal, [None, ".", ","])
-    marks = missing_marks(missing)
-    with errors_in(path):
-        source = read_source(path, columns, options)
-        taxa: Sequence[str]
-        if isinstance(source, Table):
-            taxa, traits = source.columns[0].taxa, source.columns
-            numeric = [column for column in traits if measurements.is_numeric(column, marks)]
-            if not numeric:
-                message = "No column holds numbers. Read states with read_characters."
-                raise DataError(message, (traits[0].lines or [1])[0])
-            mark = decimal or measurements.find_decimal_mark(numeric, marks, source.delimiter)
-        else:
-            taxa, traits = join_matrices(source, TextColumn, columns)
-            numeric, mark = traits, decimal or "."
-        numbers = {
-            column.name: measurements.parse_numbers(column, marks, mark) for column in numeric
-        }
+    if isinstance(source, Table):
+        traits = source.columns
+        numeric = [column for column in traits if measurements.is_numeric(column, missing)]
+    else:
+        numeric = traits = join_matrices(source, TextColumn, columns)[1]
+    if not numeric:
+        return None
+    marks = [decimal or "."] * len(numeric)
+    if decimal is None and isinstance(source, Table):
+        marks = measurements.find_decimal_marks(numeric, missing, source.delimiter)
+    numbers = {
+        column.name: measurements.parse_numbers(column, missing, mark)
+        for column, mark in zip(numeric, marks, strict=True)
+    }
 
     def words(column: TextColumn) -> list[str | None]:
-        known = set(measurements.known_texts(column, marks))
+        known = set(measurements.known_texts(column, missing))
         return [text if text in known else None for text in column.texts]
 
     values = {column.name: numbers.get(column.name) or words(column) for column in traits}
-    table = pd.DataFrame(values, index=pd.Index(taxa, name="taxon"))
+    table = pd.DataFrame(values, index=pd.Index(traits[0].taxa, name="taxon"))
     return table[~table.index.duplicated()]  # rows that repeat a taxon are known to agree

@@ -56,8 +56,10 @@ def decode(content: bytes, encoding: str | None) -> str:
     from bs4 import UnicodeDammit
 
     encodings = [encoding] if encoding else ["utf-8", "windows-1252", "latin-1"]
-    text = UnicodeDammit(content, user_encodings=encodings).unicode_markup or ""
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    # The line end keeps an empty file from being logged as undecodable.
+    text = UnicodeDammit(content or b"\n", user_encodings=encodings).unicode_markup or ""
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in text:
         raise DataError(
             "This is not plain text. Save it as UTF-8 text (or a workbook as .xlsx), or name its "

@@ -24,6 +24,7 @@ _TO_PYTHON = {
     decimal: str.maketrans(decimal + "\N{MINUS SIGN}", ".-", grouping)
     for decimal, grouping in _GROUPING.items()
 }
+_WHOLE_NUMBER = re.compile(r"-?[0-9]++(?:[.,]0++(?:[eE]\+?0++)?)?")
 _STARTS_AS_NUMBER = re.compile(rf"[<>~$(]?\s*{_SIGN}[.,]?[0-9]")
 
 
@@ -46,32 +47,39 @@ def is_numeric(column: TextColumn, missing: Collection[str]) -> bool:
 def is_measurement(column: TextColumn, missing: Collection[str]) -> bool:
     """Say whether a column holds numbers that cannot be the codes of states."""
     numbers = list(filter(_is_number, texts := known_texts(column, missing)))
-    fractions = sum(re.fullmatch(r"-?[0-9]+(?:[.,]0+)?", text) is None for text in numbers)
+    fractions = sum(_WHOLE_NUMBER.fullmatch(text) is None for text in numbers)
     return 2 * len(numbers) > len(texts) and (
         3 * fractions > len(numbers) or len(set(numbers)) > _MOST_INTEGER_STATES
     )
 
 
-def find_decimal_mark(
+def _evident_mark(column: TextColumn, missing: Collection[str]) -> str | None:
+    """Return the decimal mark of the first number that can be read in one way only."""
+    for text in known_texts(column, missing):
+        if "," in text or "." in text:
+            fits = [mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(text)]
+            if len(fits) == 1:
+                return fits[0]
+    return None
+
+
+def find_decimal_marks(
     columns: Sequence[TextColumn], missing: Collection[str], delimiter: str
-) -> str:
-    """Return the decimal mark that a table's numbers use, refusing to guess between two."""
-    undecided = None
-    for column in columns:
-        for text in known_texts(column, missing):
-            if "," in text or "." in text:
-                fits = [mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(text)]
-                if len(fits) == 1:
-                    return fits[0]
-                # Only where semicolons part the cells is 1.234 at all likely to mean 1234.
-                if fits and undecided is None and ("," in text or delimiter == ";"):
-                    undecided = column, text
-    if undecided:
-        column, text = undecided
-        raise column.error(
-            text, "whose mark may set off decimals or thousands. Pass decimal='.' or decimal=','."
-        )
-    return "."
+) -> list[str]:
+    """Return each column's decimal mark: its own, or else the one that the others agree on."""
+    evident = [_evident_mark(column, missing) for column in columns]
+    used = {mark for mark in evident if mark}
+    if len(used) == 1:
+        return [*used] * len(columns)
+    for column, mark in zip(columns, evident, strict=True):
+        for text in () if mark else known_texts(column, missing):
+            # Only among semicolons or decimal commas is 1.234 at all likely to mean 1234.
+            if _is_number(text) and ("," in text or ("." in text and (used or delimiter == ";"))):
+                raise column.error(
+                    text,
+                    "whose mark may be for decimals or thousands. Pass decimal='.' or decimal=','.",
+                )
+    return [mark or "." for mark in evident]
 
 
 def parse_numbers(column: TextColumn, missing: Collection[str], decimal: str) -> list[float]:

@@ -36,7 +36,7 @@ def read_delimited(text: str, delimiter: str | None) -> Sheet:
 
         sample = "\n".join(text[:_SAMPLE_CHARACTERS].split("\n")[:_SAMPLE_LINES])
         dialect = clevercsv.Detector().detect(sample, _DELIMITERS, method="consistency")
-        delimiter = dialect and dialect.delimiter
+        delimiter = dialect.delimiter if dialect else None
     if not delimiter or len(delimiter) != 1 or delimiter in '"\n\r':
         raise DataError(
             "It is unclear what parts the columns. A table has taxa in one column and traits in "

@@ -44,9 +44,10 @@ class Table:
     delimiter: str
 
 
-def read_source(
-    path: FilePath, columns: Selection | None, options: FileOptions
-) -> Table | list[Matrix]:
+type Source = Table | list[Matrix]
+
+
+def read_source(path: FilePath, columns: Selection | None, options: FileOptions) -> Source:
     """Read a file as a table, with `columns` chosen, or as its matrices."""
     for keyword in options.keys() - FileOptions.__annotations__.keys():
         raise TypeError(f"{keyword!r} is not a keyword of this reader.")
@@ -114,10 +115,7 @@ def join_matrices[Trait: (Column, TextColumn)](
         if any(isinstance(column, kind) for column in matrix.columns)
     ]
     if not blocks:
-        held, reader = (
-            ("continuous", "read_traits") if kind is Column else ("discrete", "read_characters")
-        )
-        raise DataError(f"The file holds {held} characters. Read it with {reader}.")
+        return [], []
 
     taxa = blocks[0][1].taxa
     found: list[Trait] = []

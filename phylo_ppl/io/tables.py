@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 
 from phylo_ppl.data.character_arrays import Selection, select
-from phylo_ppl.data.errors import DataError, count, excerpt, list_some
+from phylo_ppl.data.errors import DataError, RowError, count, excerpt, list_some
 from phylo_ppl.data.names import fold_name, repeated
 from phylo_ppl.data.text_table import GAP_MARKS, MISSING_MARKS, TextColumn
 from phylo_ppl.io.sheets import Line, Sheet
@@ -14,6 +14,7 @@ _TAXON_HEADING = re.compile(
     r"(?:[ .]?(?:name|label|id)s?)?\.?"
 )
 _NUMERIC = re.compile(r"[-+]?[0-9.,&/]*[0-9](?:[eE][-+]?[0-9]+)?")
+_SUMMARY_ROWS = ("total", "totals", "grand total", "sum", "mean", "average")
 _MOST_TITLE_ROWS = 20
 
 
@@ -153,7 +154,7 @@ def _square_up(header: Line, body: list[Line], delimiter: str) -> tuple[list[str
         names.insert(0, "")
     for number, cells in body:
         if len(cells) < len(names) or any(cells[len(names) :]):
-            raise DataError(
+            raise RowError(
                 f"The row of {excerpt(cells[0])} has {count(len(cells), 'cell')}, but the header "
                 f"on line {header.number} has {len(names)}. Correct the row, or leave it out "
                 f"with skip_lines=[{number}]. If the header is elsewhere, pass header_line=.",
@@ -191,14 +192,20 @@ def _check_taxa(taxa: list[str], numbers: list[int], traits: list[TextColumn]) -
     first_row: dict[str, int] = {}
     for row, taxon in enumerate(taxa):
         if not taxon or "\n" in taxon:
-            raise DataError(
+            raise RowError(
                 "This row has no taxon name, or one with a line break. Correct it, leave it out "
                 f"with skip_lines=[{numbers[row]}], or choose the names with taxon_column=.",
                 numbers[row],
             )
+        if fold_name(taxon).rstrip(":") in _SUMMARY_ROWS:
+            raise RowError(
+                f"{excerpt(taxon)} is a summary, not a taxon. Delete the row, or leave it out with "
+                f"skip_lines=[{numbers[row]}].",
+                numbers[row],
+            )
         first = first_row.setdefault(taxon, row)
         if first != row and any(trait.texts[first] != trait.texts[row] for trait in traits):
-            raise DataError(
+            raise RowError(
                 f"{excerpt(taxon)} also has a row on line {numbers[first]}, with different values. "
                 f"Merge the two, leave one out with skip_lines=[{numbers[row]}], or choose other "
                 "names with taxon_column=.",

@@ -29,7 +29,7 @@ _TNT_NEIGHBOURS = re.compile(r"(?<=[^\s(,])(?:\s++(?=[^\s),])|(?=\())|(?<=\))(?=
 
 @dataclass(frozen=True)
 class TreeText:
-    """One tree's Newick, from `start` to the ';' at `end`, and the names behind its tips' labels."""
+    """One tree's Newick, from `start` to the ';' at `end`, and the names of its tips."""
 
     text: str = field(repr=False)
     start: int
@@ -50,8 +50,10 @@ class TreeText:
         except DataError as error:
             error.line = error.line and error.line + self.first_line - 1
             raise
+        if not self.tip_names:
+            return replace(nodes, name=self.name)
         labels = list(nodes.labels)
-        for tip in np.flatnonzero(nodes.num_children == 0).tolist() if self.tip_names else ():
+        for tip in np.flatnonzero(nodes.num_children == 0).tolist():
             if (name := self.tip_names.get(labels[tip])) is not None:
                 labels[tip] = name
             elif labels[tip].isdecimal():

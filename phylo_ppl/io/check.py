@@ -1,0 +1,211 @@
+"""Reading a tree and its data only to say what they hold and what is wrong with them."""
+
+from dataclasses import dataclass, field, replace
+from inspect import signature
+from typing import Any
+
+import numpy as np
+
+from phylo_ppl.data import Characters, Tree
+from phylo_ppl.data.errors import DataError, RowError, count, list_some
+from phylo_ppl.data.matching import pair_with_tree
+from phylo_ppl.data.text_table import as_tuple, missing_marks
+from phylo_ppl.io.characters import characters_in, traits_in
+from phylo_ppl.io.files import FilePath, errors_in
+from phylo_ppl.io.sources import Table, read_source
+from phylo_ppl.io.trees import read_tree
+
+_MOST_BROKEN_ROWS = 20
+_TREE_KEYWORDS = frozenset(signature(read_tree).parameters)
+_TREE_REPAIRS: list[dict[str, Any]] = [
+    {},
+    {"negative_lengths": "zero"},
+    {"missing_lengths": 0.0},
+    {"unfinished": True},
+    {"index": 0},
+]
+
+
+@dataclass
+class Report:
+    """What `check_files` found. Print it to see everything.
+
+    Attributes
+    ----------
+    summaries : list of str
+        What was read.
+    problems : list of str
+        What stands in the way of an analysis, each with its remedy. Empty if all is well.
+    notes : list of str
+        What is allowed but may not be meant.
+    """
+
+    summaries: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        def section(heading: str, items: list[str]) -> str:
+            return heading + "".join("\n- " + item.replace("\n", "\n  ") for item in items)
+
+        notes = [section("Notes:", self.notes)] if self.notes else []
+        verdict = count(len(self.problems), "problem") + ":" if self.problems else "No problems."
+        return "\n\n".join([*self.summaries, *notes, section(verdict, self.problems)])
+
+    def add_problem(self, error: Exception) -> None:
+        """Record an error, once."""
+        if str(error) not in self.problems:
+            self.problems.append(str(error))
+
+
+def check_files(tree_path: FilePath, data_path: FilePath | None = None, **options: Any) -> Report:
+    """Read a tree and its data, and list every problem instead of stopping at the first.
+
+    Parameters
+    ----------
+    tree_path, data_path : str or path
+        The data may be discrete, continuous or both.
+    **options
+        Keywords of `read_tree`, `read_characters` and `read_traits`. Those set to None are ignored.
+
+    Examples
+    --------
+    >>> folder = getfixture("tmp_path")
+    >>> _ = (folder / "tree.nwk").write_text("((Homo:6,Pan:6):2,Gorilla:8);")
+    >>> _ = (folder / "diet.csv").write_text("species,diet\\nHomo,0\\nPan,0\\nGorila,1\\n")
+    >>> report = check_files(folder / "tree.nwk", folder / "diet.csv")
+    >>> print(report.problems[0].splitlines()[3])
+      Near matches (tree ~ data): 'Gorilla' ~ 'Gorila'
+    """
+    report = Report()
+    given = {key: value for key, value in options.items() if value is not None}
+    for_tree = {key: value for key, value in given.items() if key in _TREE_KEYWORDS}
+    for_data = {key: given[key] for key in given if key not in for_tree or key == "encoding"}
+
+    tree = _read_tree_despite_faults(report, tree_path, for_tree)
+    if tree is not None:
+        report.summaries.append(f"{tree_path}\n{tree!r}")
+        _check_tree(report, tree)
+    parts = [] if data_path is None else _read_data_despite_faults(report, data_path, for_data)
+    for data in parts:
+        is_discrete = isinstance(data, Characters)
+        report.summaries.append(f"{data_path}\n{data if is_discrete else _summarize_traits(data)}")
+        if is_discrete:
+            _note_characters(report, data)
+    if tree is not None and parts:
+        _check_names(report, tree, parts[0])
+    return report
+
+
+def _read_tree_despite_faults(
+    report: Report, path: FilePath, options: dict[str, Any]
+) -> Tree | None:
+    """Apply one repair after another, so that each fault shows and the other checks can run."""
+    for repair in _TREE_REPAIRS:
+        options = repair | options
+        try:
+            return read_tree(path, **options)
+        except (DataError, OSError) as error:
+            report.add_problem(error)
+    return None
+
+
+def _read_data_despite_faults(report: Report, path: FilePath, options: dict[str, Any]) -> list[Any]:
+    """Leave out one broken row after another."""
+    skipped = list(as_tuple(options.pop("skip_lines", ())))
+    for _ in range(_MOST_BROKEN_ROWS):
+        try:
+            return _read_data(path, skip_lines=skipped, **options)
+        except (DataError, OSError) as error:
+            report.add_problem(error)
+            if not isinstance(error, RowError) or error.line in skipped:
+                return []
+            skipped.append(error.line)
+    report.notes.append(f"The check of {path} stopped after {_MOST_BROKEN_ROWS} broken rows.")
+    return []
+
+
+def _read_data(
+    path: FilePath,
+    columns: Any = None,
+    states: Any = None,
+    missing: Any = (),
+    decimal: str | None = None,
+    **options: Any,
+) -> list[Any]:
+    """Return a file's discrete characters and its continuous traits, whichever it has."""
+    marks = missing_marks(missing)
+    with errors_in(path):
+        source = read_source(path, columns, options)  # type: ignore[arg-type]
+        selection = None if isinstance(source, Table) else columns
+        characters = characters_in(source, selection, states, marks)
+        if isinstance(source, Table) and characters is not None:
+            rest = [column for column in source.columns if column.name not in characters.names]
+            source = replace(source, columns=rest)
+        traits = traits_in(source, selection, marks, decimal)
+    return [part for part in (characters, traits) if part is not None]
+
+
+def _summarize_traits(traits: Any) -> str:
+    lines = [
+        f"{count(traits.shape[1], 'continuous trait')} of {count(len(traits), 'taxon', 'taxa')}"
+    ]
+    for name, values in traits.items():
+        span = f"{values.min():.6g} to {values.max():.6g}"
+        lines.append(f"  {name}: {span}; {values.isna().sum():,} missing")
+    return "\n".join(lines)
+
+
+def _check_tree(report: Report, tree: Tree) -> None:
+    for require in (tree.require_branch_lengths, tree.require_root):
+        try:
+            require()
+        except DataError as error:
+            report.add_problem(error)
+    if tree.has_branch_lengths and not tree.is_ultrametric:
+        oldest = int(np.argmax(tree.ages[: tree.num_tips]))
+        report.notes.append(
+            f"The tree is not ultrametric: {tree.describe_node(oldest)} ends "
+            f"{tree.ages[oldest]:.6g} before the present. Diversification models need living tips."
+        )
+    if tree.root_edge:
+        report.notes.append(f"Models ignore the root edge, of length {tree.root_edge:.6g}.")
+
+
+def _note_characters(report: Report, data: Characters) -> None:
+    # An alignment's constant sites and absent bases are no news.
+    standard = [
+        (info, unused)
+        for info, unused in zip(data.info, data.unused_states, strict=True)
+        if info.datatype == "standard"
+    ]
+    findings = {
+        "Declared states that no taxon has stay in the model (see drop_unused_states)": [
+            info.name for info, unused in standard if unused
+        ],
+        "All taxa with data have the same state": [
+            info.name for info, unused in standard if len(info.states) - len(unused) < 2
+        ],
+        "Characters that the file excludes are still read (see drop_excluded)": [
+            info.name for info in data.info if info.excluded
+        ],
+    }
+    for finding, names in findings.items():
+        if names:
+            report.notes.append(f"{finding}: {count(len(names), 'character')}, {list_some(names)}.")
+
+
+def _check_names(report: Report, tree: Tree, data: Any) -> None:
+    try:
+        pairing = pair_with_tree(tree, data)
+    except DataError as error:
+        report.add_problem(error)
+        return
+    if not pairing.is_complete:
+        report.add_problem(pairing.error())
+    taxa = data.taxa if isinstance(data, Characters) else data.index
+    pairs = zip(tree.tip_names, pairing.rows.tolist(), strict=True)
+    if respelled := [taxa[row] for tip, row in pairs if row >= 0 and taxa[row] != tip]:
+        report.notes.append(
+            f"Matched in spite of letter case or underscores: {list_some(respelled)}."
+        )
