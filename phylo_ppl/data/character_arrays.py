@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, Self
 
 import numpy as np
@@ -55,7 +56,7 @@ class CharacterArrays:
     @property
     def names(self) -> tuple[str, ...]:
         """The name of each character; its number from 1 where the source gave none."""
-        return tuple(info.name for info in self.info)
+        return _names_and_sets(self._info)[0]
 
     @property
     def states_by_character(self) -> tuple[tuple[str, ...], ...]:
@@ -93,11 +94,7 @@ class CharacterArrays:
     @property
     def character_sets(self) -> dict[str, tuple[int, ...]]:
         """The positions of the characters in each named set."""
-        sets: dict[str, list[int]] = {}
-        for position, info in enumerate(self.info):
-            for name in info.sets:
-                sets.setdefault(name, []).append(position)
-        return {name: tuple(positions) for name, positions in sets.items()}
+        return dict(_names_and_sets(self._info)[1])
 
     def __len__(self) -> int:
         return self.num_characters
@@ -152,6 +149,18 @@ class CharacterArrays:
         return likelihoods[..., pairing.rows, :]
 
 
+@lru_cache(maxsize=8)  # so that picking characters one by one does not take quadratic time
+def _names_and_sets(
+    characters: Interned[CharacterInfo],
+) -> tuple[tuple[str, ...], dict[str, tuple[int, ...]]]:
+    sets: dict[str, list[int]] = {}
+    for position, info in enumerate(characters.items):
+        for name in info.sets:
+            sets.setdefault(name, []).append(position)
+    names = tuple(info.name for info in characters.items)
+    return names, {name: tuple(positions) for name, positions in sets.items()}
+
+
 def select(
     names: Sequence[str],
     selection: Selection,
@@ -159,11 +168,11 @@ def select(
     noun: str = "character",
 ) -> list[int]:
     """Return the positions that names, positions, names of sets or a slice stand for."""
+    keys = range(len(names))[selection] if isinstance(selection, slice) else as_tuple(selection)
+    has_names = any(isinstance(key, str) for key in keys)
+    known = Interned([*names, *(name for name in sets if name not in names)] if has_names else [])
     positions: list[int] = []
-    if isinstance(selection, slice):
-        positions += range(len(names))[selection]
-    known = Interned([*names, *(name for name in sets if name not in names)])
-    for key in () if isinstance(selection, slice) else as_tuple(selection):
+    for key in keys:
         if isinstance(key, str):
             found = find_name(known, key)
             if found < 0:

@@ -17,7 +17,7 @@ from phylo_ppl.data.text_table import GAP_MARKS, MISSING_MARKS, TextColumn, cell
 type States = Sequence[str | int] | Mapping[str, Sequence[str | int]]
 
 _CODE = re.compile(r"0|-?[1-9][0-9]{0,17}")
-_DECIMAL = re.compile(r"-?[0-9]++\.[0-9]++(?:[eE][-+]?[0-9]{1,2})?")
+_DECIMAL = re.compile(r"-?[0-9]++(?:\.[0-9]++(?:[eE][-+]?[0-9]{1,2})?|[eE][-+][0-9]{2})")
 _WHOLE_NUMBER_WITH_COMMA = re.compile(r"(-?[0-9]+),0+")
 _FRACTION = re.compile(r"[-+]?[0-9]*[.,][0-9]+([eE][-+]?[0-9]+)?")
 _JOINS = {"&": Kind.POLYMORPHIC, "+": Kind.POLYMORPHIC, "/": Kind.UNCERTAIN, "|": Kind.UNCERTAIN}
@@ -108,7 +108,7 @@ def _parse_cell(text: str, declared: Sequence[str], missing: frozenset[str]) -> 
         if len(parts) == 1:
             is_run_of_digits = inside.isdecimal() and inside not in declared
             parts = list(inside) if is_run_of_digits else inside.split()
-    elif len(joins) == 1:
+    elif len(joins) == 1 and not _DECIMAL.fullmatch(text):
         kind, parts = _JOINS[joins[0]], text.split(joins[0])
     parts = [part.strip() for part in parts]
     if kind is None or not parts or "" in parts:
@@ -148,8 +148,8 @@ def _infer_states(
             raise column.error(
                 text,
                 f"unlike the other states ({list_some(codes)}). Correct the row, writing several "
-                "states as 0&1 or 0/1, or leave it out with skip_lines=. If this means unknown, "
-                f"pass missing=[{excerpt(text)}]; " + _IF_STATE,
+                f"states as 0&1 or 0/1; if it means unknown, pass missing=[{excerpt(text)}]; "
+                + _IF_STATE,
             )
     limits.enforce("MAX_STATES", len(uses), f"states in column {excerpt(column.name)}")
     _check_spellings(column, uses, first_text)
@@ -191,13 +191,14 @@ def _check_meanings(
                 f"missing=[{excerpt(text)}]; {_IF_STATE}",
             )
         if len(states) > 1:
-            is_explicit = text[0] + text[-1] in _BRACKETS or all(map(_CODE.fullmatch, states))
+            is_marked = "&" in text or text[0] + text[-1] in _BRACKETS
+            is_explicit = is_marked or all(map(_CODE.fullmatch, states))
             has_mark = any(state.lower() in MISSING_MARKS | GAP_MARKS for state in states)
             if has_mark or not (is_explicit or alone.intersection(states)):
                 raise column.error(
                     text, "which may be one state or several. Declare the states with states=[...]."
                 )
-        elif states and _LOOSE_JOIN.search(text):
+        elif states and _LOOSE_JOIN.search(states[0]):
             parts = {part.strip() for part in _LOOSE_JOIN.split(text)} - {""}
             if parts <= alone:
                 raise column.error(

@@ -80,7 +80,7 @@ def _root_above(nodes: NodeTable, node: int) -> NodeTable:
     while path[-1] != old_root:
         path.append(int(nodes.parent[path[-1]]))
 
-    parent = np.append(nodes.parent, -1)
+    parent = np.append(nodes.parent, [-1])
     lengths = np.append(nodes.lengths, np.nan)
     parent[path] = [new_root, new_root, *path[1:-1]]
     lengths[path[1:]] = nodes.lengths[path[:-1]]

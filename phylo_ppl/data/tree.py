@@ -127,7 +127,8 @@ class Tree(TreeArrays):
         >>> Tree.node_order([-1, 0, 0], ["B", "A"]).tolist()
         [2, 1, 0]
         """
-        return cls.from_nodes(tree_exchange.nodes_from_arrays(parent, branch_lengths, names))
+        nodes = tree_exchange.nodes_from_arrays(parent, branch_lengths, names)
+        return cls.from_nodes(nodes)._with_rooting(rooted=True)
 
     @staticmethod
     def node_order(parent: ArrayLike, names: Sequence[str]) -> np.ndarray:
@@ -244,16 +245,14 @@ class Tree(TreeArrays):
         A file's `[&R]` or `[&U]` decides. Without either, a three-way split at the base of a tree
         that is not ultrametric is how programs write an unrooted tree.
         """
-        stated = self.to_nodes().rooted
+        stated = True if self._source is None else self._source.rooted
         if stated is not None:
             return stated
-        return int(np.count_nonzero(np.asarray(self.parent) == self.root)) != 3 or (
-            self.is_ultrametric
-        )
+        return int(np.sum(self.parent == self.root)) != 3 or self.is_ultrametric
 
     def require_root(self) -> None:
         """Raise an error if the tree is unrooted. A traced tree passes."""
-        if not is_traced(self.parent, self.branch_lengths) and not self.is_rooted:
+        if not self.is_rooted:
             raise DataError(
                 "The tree is unrooted (it is marked [&U], or splits three ways at its base), and "
                 "this needs a root. Root it with tree.reroot('Outgroup'), or accept its base as "
@@ -286,7 +285,14 @@ class Tree(TreeArrays):
             lengths=np.append(lengths[:-1], self._source.lengths[-1]),
             branch_fields=None,
         )
-        return replace(self, branch_lengths=read_only(lengths, np.float64), _source=source)
+        tree = replace(self, branch_lengths=read_only(lengths, np.float64), _source=source)
+        return tree._with_rooting(self.is_rooted)
+
+    def _with_rooting(self, rooted: bool) -> "Tree":
+        """State the rooting where a tree's shape would suggest the opposite."""
+        if self.is_rooted == rooted:
+            return self
+        return replace(self, _source=replace(self.to_nodes(), rooted=rooted))
 
     def prune(
         self, *, keep: Iterable[str] | None = None, drop: Iterable[str] | None = None
@@ -310,7 +316,9 @@ class Tree(TreeArrays):
             return self
         if len(tips) < 2:
             raise DataError(f"Pruning would leave {count(len(tips), 'tip')}; keep at least two.")
-        return Tree.from_nodes(editing.keep_tips(self.to_nodes(), list(tips)))
+        return Tree.from_nodes(editing.keep_tips(self.to_nodes(), list(tips)))._with_rooting(
+            self.is_rooted
+        )
 
     def clade(self, *names: str) -> "Tree":
         """Return the most recent common ancestor of the named tips with all its descendants."""
@@ -318,7 +326,9 @@ class Tree(TreeArrays):
         if node < self.num_tips:
             raise DataError("A clade is named by at least two different tips.")
         rows = np.flatnonzero(self.clade_mask(node))
-        return Tree.from_nodes(editing.take_subtree(self.to_nodes(), rows))
+        return Tree.from_nodes(editing.take_subtree(self.to_nodes(), rows))._with_rooting(
+            self.is_rooted
+        )
 
     def reroot(self, *outgroup: str) -> "Tree":
         """Return the tree rooted in the middle of the branch that leads to the outgroup's tips."""

@@ -7,7 +7,7 @@ from phylo_ppl.data.cells import Column
 from phylo_ppl.data.character_arrays import Selection
 from phylo_ppl.data.characters import Characters
 from phylo_ppl.data.coding import States, code_columns
-from phylo_ppl.data.errors import DataError, check_choice
+from phylo_ppl.data.errors import DataError, RowError, check_choice
 from phylo_ppl.data.text_table import TextColumn, missing_marks
 from phylo_ppl.io import measurements
 from phylo_ppl.io.files import FilePath, errors_in
@@ -138,7 +138,12 @@ def characters_in(
             or column.name in declared
             or not measurements.is_measurement(column, missing)
         ]
-        coded = code_columns(discrete, states, missing)
+        try:
+            coded = code_columns(discrete, states, missing)
+        except RowError as error:
+            error.message += f" skip_lines=[{error.line}] leaves out the row"
+            error.message += ", and columns= chooses the columns." if len(discrete) > 1 else "."
+            raise
         return Characters.from_columns(discrete[0].taxa, coded) if coded else None
     taxa, found = join_matrices(source, Column, columns)
     if not found:

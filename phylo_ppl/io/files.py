@@ -19,6 +19,7 @@ _TABLE_SUFFIXES = {".csv", ".tsv", ".tab"}
 _SIGNATURES = {
     "nexus": re.compile(rf"{GAP}(?:#nexus|begin\s++\w++\s*+;)", re.IGNORECASE),
     "newick": re.compile(rf"(?:\s*+\d++(?:[ \t]++\d++)?+[ \t]*+\n)?+{GAP}\("),
+    "revbayes log": re.compile(r"\s*+Iteration\t"),
     "fasta": re.compile(r"\s*+>"),
     "phylip": re.compile(r"\s*+\d++[ \t]++\d++[ \tIS]*+\n"),
     "tnt": re.compile(r"(?:[^;]*+;)*?\s*+(?:xread|tread)(?![^\s'(])", re.IGNORECASE),
@@ -57,7 +58,10 @@ def decode(content: bytes, encoding: str | None) -> str:
 
     encodings = [encoding] if encoding else ["utf-8", "windows-1252", "latin-1"]
     # The line end keeps an empty file from being logged as undecodable.
-    text = UnicodeDammit(content or b"\n", user_encodings=encodings).unicode_markup or ""
+    decoded = UnicodeDammit(content or b"\n", user_encodings=encodings)
+    if encoding and decoded.original_encoding != decoded.find_codec(encoding):
+        raise DataError(f"The file cannot be read with encoding={encoding!r}.")
+    text = decoded.unicode_markup or ""
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in text:

@@ -84,26 +84,22 @@ def read_sequential(
 
 
 def read_interleaved(
-    words: Iterator[Word], cells: re.Pattern[str], *, num_unnamed: int = 0
+    words: Iterator[Word], num_rows: int, cells: re.Pattern[str], *, has_names: bool = True
 ) -> list[Row]:
-    """Read lines that each add cells to the row that they name.
-
-    With `num_unnamed`, lines carry no names and go to that many rows in turn.
-    """
+    """Read lines that each add cells to the row that they name, or else to each row in turn."""
     rows: dict[str, Row] = {}
-    row_by_folded_name: dict[str, Row] = {}
+    first_spelling: dict[str, str] = {}
     line = num_lines = 0
     for word in words:
         if word.line != line:
             line, num_lines = word.line, num_lines + 1
-            name = str((num_lines - 1) % num_unnamed) if num_unnamed else unquote_label(word.text)
-            # Once the first name has come round again, a new spelling is not a new taxon.
-            is_later_block = num_lines > len(rows) + 1
-            known = rows.get(name) or (is_later_block and row_by_folded_name.get(fold_name(name)))
-            row = known or rows.setdefault(name, Row(name))
-            row_by_folded_name.setdefault(fold_name(name), row)
+            name = unquote_label(word.text) if has_names else str((num_lines - 1) % num_rows)
+            earlier = first_spelling.setdefault(fold_name(name), name)
+            if name not in rows and len(rows) >= num_rows:  # a later block may spell it otherwise
+                name = earlier
+            row = rows.setdefault(name, Row(name))
             row.add([], line)
-            if not num_unnamed:
+            if has_names:
                 continue
         row.add(cells.findall(word.text), line)
     return list(rows.values())

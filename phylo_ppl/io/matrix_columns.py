@@ -21,10 +21,10 @@ class Matrix:
     Attributes
     ----------
     columns : list
-        A `Column` for a discrete character, a `TextColumn` for a continuous one. One that the
-        file does not name has the name "".
-    ordered, excluded, sets
-        Positions in `columns`.
+        A `Column` for a discrete character, a `TextColumn` for a continuous one. They are
+        named only when blocks are joined.
+    names, ordered, excluded, sets
+        By position in `columns`.
     """
 
     taxa: list[str]

@@ -24,7 +24,7 @@ _TO_PYTHON = {
     decimal: str.maketrans(decimal + "\N{MINUS SIGN}", ".-", grouping)
     for decimal, grouping in _GROUPING.items()
 }
-_WHOLE_NUMBER = re.compile(r"-?[0-9]++(?:[.,]0++(?:[eE]\+?0++)?)?")
+_WHOLE_NUMBER = re.compile(r"-?[0-9]++(?:[.,]0++)?(?:[eE]\+?0++)?")
 _STARTS_AS_NUMBER = re.compile(rf"[<>~$(]?\s*{_SIGN}[.,]?[0-9]")
 
 

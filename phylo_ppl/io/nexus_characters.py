@@ -58,7 +58,7 @@ class _Format:
         """Return the stretches of characters and the data type of each."""
         if not self.datatype.startswith("mixed"):
             return [(range(width), self.datatype)]
-        parts = re.findall(r"(\w++)\s*+:\s*+(\d{1,12})(?:\s*+-\s*+(\d{1,12}))?", self.datatype)
+        parts = re.findall(r"\b(\w++)\s*+:\s*+(\d{1,12})(?:\s*+-\s*+(\d{1,12}))?", self.datatype)
         spans = [(range(int(first) - 1, int(last or first)), kind) for kind, first, last in parts]
         spans.sort(key=lambda span: span[0].start)
         starts, stops = [span.start for span, _ in spans], [span.stop for span, _ in spans]
@@ -107,8 +107,7 @@ def _read_block(block: Block, listed_taxa: list[str]) -> Matrix:
     width = dimensions.whole_number(sizes.get("nchar", ""), "NCHAR")
     num_taxa = dimensions.whole_number(sizes.get("ntax", str(len(listed_taxa) or "")), "NTAX")
     matrix.check_size(num_taxa, width)
-    if (block.name == "data" or "newtaxa" in sizes) and not block.find("taxlabels"):
-        listed_taxa = listed_taxa if len(listed_taxa) == num_taxa and "ntax" not in sizes else []
+    has_own_taxa = (block.name == "data" or "newtaxa" in sizes) and not block.find("taxlabels")
 
     layout = _Format(block)
     names, labels = _read_labels(block, width)
@@ -121,7 +120,7 @@ def _read_block(block: Block, listed_taxa: list[str]) -> Matrix:
     else:
         rows = _read_rows(command, layout, num_taxa, width)
         if layout.has_names:
-            _check_names(rows, listed_taxa)
+            _check_names(rows, [] if has_own_taxa else listed_taxa)
         else:
             for row, taxon in zip(rows, _require_taxa(command, listed_taxa, num_taxa), strict=True):
                 row.name = taxon
@@ -149,9 +148,7 @@ def _read_rows(command: Command, layout: _Format, num_rows: int, width: int) -> 
     words = matrix.split_words(command.body, command.line)
     cells = matrix.WORD_CELLS if layout.has_words else matrix.SYMBOL_CELLS
     if layout.is_interleaved:
-        rows = matrix.read_interleaved(
-            words, cells, num_unnamed=0 if layout.has_names else num_rows
-        )
+        rows = matrix.read_interleaved(words, num_rows, cells, has_names=layout.has_names)
     else:
         rows = matrix.read_sequential(words, width, cells, has_names=layout.has_names)
     matrix.check_shape(rows, num_rows, width, line_at(command.text, command.end))

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 import warnings
 import zipfile
 from typing import Any, NamedTuple
@@ -10,7 +11,6 @@ from phylo_ppl.data import limits
 from phylo_ppl.data.errors import DataError, list_some, unknown_name
 from phylo_ppl.data.text_table import cell_text
 
-_DELIMITERS = [",", ";", "\t", "|", " "]
 _SAMPLE_LINES = 200
 _SAMPLE_CHARACTERS = 50_000
 
@@ -35,7 +35,9 @@ def read_delimited(text: str, delimiter: str | None) -> Sheet:
         import clevercsv
 
         sample = "\n".join(text[:_SAMPLE_CHARACTERS].split("\n")[:_SAMPLE_LINES])
-        dialect = clevercsv.Detector().detect(sample, _DELIMITERS, method="consistency")
+        # Spaces and bars also occur inside cells, so they count only where nothing else does.
+        candidates = [mark for mark in ",;\t" if mark in sample] or ["|", " "]
+        dialect = clevercsv.Detector().detect(sample, candidates, method="consistency")
         delimiter = dialect.delimiter if dialect else None
     if not delimiter or len(delimiter) != 1 or delimiter in '"\n\r':
         raise DataError(
@@ -44,6 +46,8 @@ def read_delimited(text: str, delimiter: str | None) -> Sheet:
             1,
         )
     limits.enforce("MAX_TABLE_CELLS", text.count(delimiter) + text.count("\n"), "cells")
+    if delimiter != " ":  # the strict reader would take a stray space after a quote for damage
+        text = re.sub(rf'" ++(?=[{re.escape(delimiter)}\n])', '"', text)
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     lines, number = [], 1
     try:

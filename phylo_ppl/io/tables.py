@@ -1,21 +1,15 @@
-"""Finding the header, the taxa and the traits among the cells of a table."""
+"""Finding the taxa and the traits among the cells of a table."""
 
-import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from phylo_ppl.data.character_arrays import Selection, select
 from phylo_ppl.data.errors import DataError, RowError, count, excerpt, list_some
 from phylo_ppl.data.names import fold_name, repeated
-from phylo_ppl.data.text_table import GAP_MARKS, MISSING_MARKS, TextColumn
+from phylo_ppl.data.text_table import TextColumn
+from phylo_ppl.io.headers import is_remark, is_taxon_heading, is_value, split_header
 from phylo_ppl.io.sheets import Line, Sheet
 
-_TAXON_HEADING = re.compile(
-    r"(?:tax(?:on|a)|species|spp?|tips?|otu|terminal|scientific|binomial|name|label)s?"
-    r"(?:[ .]?(?:name|label|id)s?)?\.?"
-)
-_NUMERIC = re.compile(r"[-+]?[0-9.,&/]*[0-9](?:[eE][-+]?[0-9]+)?")
 _SUMMARY_ROWS = ("total", "totals", "grand total", "sum", "mean", "average")
-_MOST_TITLE_ROWS = 20
 
 
 def read_table(
@@ -28,8 +22,8 @@ def read_table(
 ) -> list[TextColumn]:
     """Return the traits of a table. The keywords are those of `read_characters`."""
     lines = [line for line in sheet.lines if line.number not in skip_lines]
-    header, body = _split_header(lines, header_line)
-    body = [line for line in body if line.cells != header.cells and line.cells[0][:1] != "#"]
+    header, body = split_header(lines, header_line)
+    body = [line for line in body if line.cells != header.cells and not is_remark(line, header)]
     if not body:
         raise DataError("The table has no rows below its header.", header.number)
     names, texts = _square_up(header, body, sheet.delimiter)
@@ -64,87 +58,6 @@ def read_table(
     return traits
 
 
-def _is_taxon_heading(cell: str) -> bool:
-    return _TAXON_HEADING.fullmatch(fold_name(cell).lstrip("# ")) is not None
-
-
-def _split_header(lines: list[Line], header_line: int | None) -> tuple[Line, list[Line]]:
-    """Return the header, made up if the table has none, and the rows below it."""
-    if not lines:
-        raise DataError("The table is empty.", 1)
-    if header_line == 0:
-        return _numbered_header(lines[0]), lines
-    if header_line is not None:
-        for position, line in enumerate(lines):
-            if line.number == header_line:
-                return line, lines[position + 1 :]
-        raise DataError(f"header_line={header_line!r}, but there is nothing on that line.")
-
-    wide = [position for position, line in enumerate(lines) if sum(map(bool, line.cells)) > 1]
-    for position in wide[:_MOST_TITLE_ROWS]:
-        cells = lines[position].cells
-        # Further down, a row such as 'Taxon, 1' or 'sp, 0' is data.
-        if any(map(_is_taxon_heading, cells)) and (position == wide[0] or not _has_values(cells)):
-            return lines[position], lines[position + 1 :]
-    wide = [position for position in wide if not lines[position].cells[0].startswith("#")]
-    if not wide:
-        return lines[0], lines[1:]
-
-    first, *below = lines[wide[0] :]
-    above = lines[wide[0] - 1] if wide[0] else None
-    if not first.cells[0] or not _looks_like_data(first, below):
-        return first, below
-    # R heads one trait with a single word, over the second column or before the first.
-    if above and (not above.cells[0] or len(above.cells) == len(first.cells) - 1):
-        return above, [first, *below]
-    if above is None and _recurs_below(first, below) and not _counts_up(first.cells[1:]):
-        return _numbered_header(first), lines
-    raise DataError(
-        f"This row, {list_some(first.cells, 4)}, may be a header or data. Pass "
-        f"header_line={first.number} if it is the header, or header_line=0 if there is none.",
-        first.number,
-    )
-
-
-def _numbered_header(first: Line) -> Line:
-    return Line(first.number, ["taxon", *map(str, range(1, len(first.cells)))])
-
-
-def _is_value(cell: str) -> bool:
-    return bool(_NUMERIC.fullmatch(cell)) or cell.lower() in MISSING_MARKS | GAP_MARKS
-
-
-def _has_values(cells: Sequence[str]) -> bool:
-    return any(_is_value(cell) for cell in cells if cell)
-
-
-def _column_below(position: int, first: Line, below: list[Line]) -> set[str]:
-    return {
-        line.cells[position]
-        for line in below
-        if position < len(line.cells) and line.cells != first.cells
-    }
-
-
-def _looks_like_data(first: Line, below: list[Line]) -> bool:
-    return any(
-        _is_value(cell) or cell in _column_below(position, first, below)
-        for position, cell in enumerate(first.cells)
-        if position and cell
-    )
-
-
-def _recurs_below(first: Line, below: list[Line]) -> bool:
-    traits = list(enumerate(first.cells))[1:]
-    return all(cell in _column_below(position, first, below) for position, cell in traits)
-
-
-def _counts_up(cells: list[str]) -> bool:
-    """Say whether cells could be the numbers of two or more characters."""
-    counts = ([str(start + step) for step in range(len(cells))] for start in (0, 1))
-    return len(cells) > 1 and cells in counts
-
-
 def _square_up(header: Line, body: list[Line], delimiter: str) -> tuple[list[str], list[list[str]]]:
     """Return the heading and the cells of each column, leaving out blank columns."""
     names = [" ".join(cell.split()) for cell in header.cells]
@@ -168,7 +81,7 @@ def _square_up(header: Line, body: list[Line], delimiter: str) -> tuple[list[str
 
 def _omits_first_heading(header: Line, body: list[Line], delimiter: str) -> bool:
     """Say whether the header is that of R's write.table, which starts at the second column."""
-    if not all(header.cells) or _is_taxon_heading(header.cells[0]):
+    if not all(header.cells) or is_taxon_heading(header.cells[0]):
         return False
     if any(len(line.cells) != len(header.cells) + 1 or not line.cells[-1] for line in body):
         return False
@@ -179,11 +92,11 @@ def _omits_first_heading(header: Line, body: list[Line], delimiter: str) -> bool
 
 def _find_taxon_column(names: list[str], texts: list[list[str]]) -> int:
     def could_be_taxa(cells: list[str]) -> bool:
-        return 2 * len(set(cells)) > len(cells) and not all(map(_is_value, cells))
+        return 2 * len(set(cells)) > len(cells) and not all(map(is_value, cells))
 
-    if _is_taxon_heading(names[0]) or (not names[0] and could_be_taxa(texts[0])):
+    if is_taxon_heading(names[0]) or (not names[0] and could_be_taxa(texts[0])):
         return 0
-    headed = [position for position, name in enumerate(names) if _is_taxon_heading(name)]
+    headed = [position for position, name in enumerate(names) if is_taxon_heading(name)]
     plausible = [position for position, cells in enumerate(texts) if could_be_taxa(cells)]
     return [*headed, *plausible, 0][0]
 

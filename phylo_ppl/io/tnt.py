@@ -92,7 +92,7 @@ def _read_rows(command: Command, datatype: str) -> tuple[list[Row], list[tuple[r
     if blocks and plain.strip():
         raise DataError("An interleaved matrix starts with '&' ahead of its first rows.", line)
     if blocks:
-        rows, spans = _join_blocks(blocks, line + plain.count("\n"), width, datatype)
+        rows, spans = _join_blocks(blocks, line + plain.count("\n"), num_taxa, width, datatype)
     else:
         rows = matrix.read_sequential(matrix.split_words(plain, line), width, _cells(datatype))
         spans = [(range(width), datatype)]
@@ -105,7 +105,7 @@ def _cells(datatype: str) -> re.Pattern[str]:
 
 
 def _join_blocks(
-    blocks: list[str], line: int, width: int, default_datatype: str
+    blocks: list[str], line: int, num_taxa: int, width: int, default_datatype: str
 ) -> tuple[list[Row], list[tuple[range, str]]]:
     """Join interleaved blocks. TNT gives missing data to a taxon that a block leaves out."""
     rows: dict[str, Row] = {}
@@ -113,7 +113,7 @@ def _join_blocks(
     filled = 0
     for heading, text in zip(blocks[::2], blocks[1::2], strict=True):
         datatype = _datatype(heading or "", default_datatype)
-        parts = matrix.read_interleaved(matrix.split_words(text, line), _cells(datatype))
+        parts = matrix.read_interleaved(matrix.split_words(text, line), num_taxa, _cells(datatype))
         size = len(parts[0].cells) if parts else 0
         if size == 0 or filled + size > width:
             raise DataError(f"This block is empty, or goes past the {width} characters.", line)

@@ -1,4 +1,4 @@
-"""Where the trees of a Newick, NEXUS or TNT file are. Each is parsed only when it is wanted."""
+"""Where the trees of a file are, in each format. Each is parsed only when it is wanted."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -13,6 +13,7 @@ from phylo_ppl.data.nodes import NodeTable
 from phylo_ppl.data.syntax import (
     COMMENT,
     QUOTED,
+    UnfinishedError,
     match_end,
     skip_gap,
     split_statements,
@@ -22,6 +23,7 @@ from phylo_ppl.io import nexus, tnt
 
 _COUNTS_LINE = re.compile(r"\s*+\d++(?:[ \t]++\d++)?+[ \t]*+\n")  # as PAML and PHYLIP write it
 _TREE_NAME = re.compile(rf"""(?:[^=(\['"]++|{COMMENT}|{QUOTED})*+=""")
+_LOGGED_TREE = re.compile(r"(?<=\t)[(\[][^\t;]*+;")
 _NEXUS_TREE_BLOCKS = ("trees", "smptrees")
 _NOT_TREES = ("title", "link", "id", "blockid", "properties", "dimensions", "taxlabels")
 _TNT_NEIGHBOURS = re.compile(r"(?<=[^\s(,])(?:\s++(?=[^\s),])|(?=\())|(?<=\))(?=[^\s),])")
@@ -65,6 +67,20 @@ def newick_trees(text: str, unfinished: bool) -> Iterator[TreeText]:
     """Find the trees of a Newick file."""
     spans = split_statements(text, match_end(_COUNTS_LINE, text, 0), unfinished=unfinished)
     return (TreeText(text, start, end) for start, end in spans)
+
+
+def logged_trees(text: str, unfinished: bool) -> Iterator[TreeText]:
+    """Find the tree in each row of a RevBayes log, a table whose other columns are numbers."""
+    for row in list(re.finditer(r"\S[^\n]*+", text))[1:]:
+        cells = list(_LOGGED_TREE.finditer(text, *row.span()))
+        if len(cells) == 1:
+            yield TreeText(text, cells[0].start(), cells[0].end() - 1, row[0].split()[0])
+        elif cells:
+            message = "This row has several trees. Log each tree to a file of its own."
+            raise DataError(message, line_at(text, row.start()))
+        elif not (unfinished and text[row.end() :].strip() == ""):
+            message = "This row has no tree that ends in ';'. Was the file cut short?"
+            raise UnfinishedError(message, line_at(text, row.start()))
 
 
 def nexus_trees(text: str, unfinished: bool) -> Iterator[TreeText]:

@@ -8,9 +8,9 @@ from phylo_ppl.data.lengths import NegativeLengths
 from phylo_ppl.data.syntax import UnfinishedError
 from phylo_ppl.data.tree import Tree
 from phylo_ppl.io.files import FilePath, decode, errors_in, identify, read_bytes
-from phylo_ppl.io.tree_texts import TreeText, newick_trees, nexus_trees, tnt_trees
+from phylo_ppl.io.tree_texts import TreeText, logged_trees, newick_trees, nexus_trees, tnt_trees
 
-_FINDERS = {"nexus": nexus_trees, "tnt": tnt_trees}
+_FINDERS = {"nexus": nexus_trees, "tnt": tnt_trees, "revbayes log": logged_trees}
 
 
 class _Repairs(TypedDict):
@@ -29,9 +29,9 @@ def read_tree(
     unfinished: bool = False,
     encoding: str | None = None,
 ) -> Tree:
-    """Read one tree from a Newick, NEXUS, SIMMAP or TNT file, which may be gzipped.
+    """Read one tree from a Newick, NEXUS, SIMMAP or TNT file, or a RevBayes log.
 
-    Names are kept as written, underscores included.
+    The file may be gzipped. Names are kept as written, underscores included.
 
     Parameters
     ----------
