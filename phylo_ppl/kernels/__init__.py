@@ -1,0 +1,1 @@
+"""Array algorithms on trees. They know nothing of NumPyro, names or files."""

@@ -1,0 +1,81 @@
+"""Building blocks for loops that XLA compiles into one native function.
+
+On large buffers a loop is native only while its body compiles to at most eight operations, none
+of them a library call. Past that, each step costs about 100 times more.
+"""
+
+from collections.abc import Callable
+from functools import reduce
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import sequential_vmap
+from jax.experimental.xla_metadata import xla_metadata_call
+
+# Sizes up to which a fused product beats a call to the matrix library.
+_FEW_MULTIPLICATIONS = 4096
+_SHORT_SUM = 16
+
+
+def read(buffer: Array, index: Array | int, axis: int = 0) -> Array:
+    """Return ``buffer[index]`` for an index that is not negative."""
+    return lax.dynamic_index_in_dim(
+        buffer, index, axis, keepdims=False, allow_negative_indices=False
+    )
+
+
+def write(buffer: Array, index: Array | int, row: Array) -> Array:
+    """Return ``buffer`` with ``row`` at an index that is not negative."""
+    return lax.dynamic_update_index_in_dim(buffer, row, index, 0, allow_negative_indices=False)
+
+
+def matmul(left: Array, right: Array) -> Array:
+    """Multiply two matrices inside a loop."""
+    inner, columns = right.shape
+    if left.size * columns < _FEW_MULTIPLICATIONS or columns == 1:
+        return (left[:, :, None] * right).sum(1)
+    if inner <= _SHORT_SUM:
+        return reduce(jnp.add, (left[:, index, None] * right[index] for index in range(inner)))
+    return left @ right
+
+
+def binary_exponent(value: Array) -> Array:
+    """Return ``floor(log2(value))`` from a float's bits; one below the smallest for zero."""
+    info = jnp.finfo(value.dtype)
+    bits = lax.bitcast_convert_type(value, f"int{info.bits}")
+    return ((bits >> info.nmant) & (2 * info.maxexp - 1)) - (info.maxexp - 1)
+
+
+def power_of_two(exponent: Array) -> Array:
+    """Return ``2.0 ** exponent`` as a float of the integer's width, which must hold it."""
+    info = jnp.finfo(f"float{jnp.iinfo(exponent.dtype).bits}")
+    return lax.bitcast_convert_type((exponent + info.maxexp - 1) << info.nmant, info.dtype)
+
+
+def compact(flags: Array) -> tuple[Array, Array]:
+    """Return the indices of the true flags, padded to full length, and their count."""
+
+    def append(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        indices, count = state
+        return write(indices, count, index), count + read(flags, index)
+
+    return lax.fori_loop(0, flags.size, append, (jnp.zeros(flags.shape, int), jnp.zeros((), int)))
+
+
+def stage[F: Callable](function: F) -> F:
+    """Keep a function's operations together as one step of the compiled program.
+
+    Inlined, the set-up of every loop is ready to run at once. XLA then wakes a second thread,
+    which costs more than the whole likelihood of a small tree, and spins on a core.
+    """
+    return xla_metadata_call(function, inlineable=False)
+
+
+def one_at_a_time[F: Callable](function: F) -> F:
+    """Compile a function whose control flow depends on its data, and make ``vmap`` loop over it.
+
+    Plain ``vmap`` would run both sides of each ``cond``, and copy whole buffers in each step of
+    a ``while_loop``.
+    """
+    return jax.jit(sequential_vmap(function))  # type: ignore[return-value]

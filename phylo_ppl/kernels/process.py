@@ -1,0 +1,191 @@
+"""A Markov chain on a tree, with batch axes: what the distributions and analyses compute on."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy.special import logsumexp
+
+from phylo_ppl.kernels import pruning
+from phylo_ppl.kernels.memoryless import memoryless_matrices
+from phylo_ppl.kernels.node_states import draw_node_states
+from phylo_ppl.kernels.stationary import stationary_distribution
+from phylo_ppl.kernels.transitions import off_diagonal, transition_matrices
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Process:
+    """The arguments of `PhyloCTMC` as plain arrays, whose leading axes broadcast."""
+
+    parent: Array
+    branch_lengths: Array
+    branch_rates: Array | None
+    rates: Array
+    root: Array | None
+    """The root's probabilities, where `root_rule` is "given"."""
+    root_rule: str = field(metadata={"static": True})
+    num_classes: int = field(metadata={"static": True})
+    equal_rates: bool = field(metadata={"static": True})
+
+
+class Group(NamedTuple):
+    """The characters that share one set of transition matrices, with the axes of `pruning`."""
+
+    parent: Array
+    rates: Array
+    times: Array
+    transitions: Array
+    tips: Array
+    root: Array
+    index: Array
+    """The group's position among the groups."""
+
+
+def map_groups(function: Callable[[Group], Any], process: Process, tips: Array) -> Any:
+    """Apply a function to each group of characters that share their transition matrices.
+
+    The function returns arrays whose last axis is the characters. In the result that axis is
+    gone, and the batch axes lead.
+    """
+    num_states = process.rates.shape[-1]
+    times = _times(process)
+    root = _root_weights(process)
+    tips = jnp.tile(tips.astype(float), process.num_classes)
+    shape = np.broadcast_shapes(
+        process.rates.shape[:-2], times.shape[:-1], root.shape[:-1], tips.shape[:-2]
+    )
+    own = np.broadcast_shapes(process.rates.shape[:-2], times.shape[:-1], (1,) * len(shape))
+    order = sorted(range(len(shape)), key=lambda axis: own[axis] == 1)
+    num_groups = math.prod(own)
+
+    def by_group(array: Array, event_ndim: int) -> Array:
+        event = array.shape[array.ndim - event_ndim :]
+        return jnp.broadcast_to(array, own + event).reshape(num_groups, *event)
+
+    def by_character(array: Array, event_ndim: int) -> Array:
+        event = array.shape[array.ndim - event_ndim :]
+        array = jnp.moveaxis(jnp.broadcast_to(array, shape + event), order, range(len(shape)))
+        return jnp.moveaxis(array.reshape(num_groups, -1, *event), 1, -1)
+
+    def to_batch(array: Array) -> Array:
+        array = jnp.moveaxis(array, -1, 1)
+        array = array.reshape(*(shape[axis] for axis in order), *array.shape[2:])
+        return jnp.moveaxis(array, range(len(shape)), order)
+
+    def one_group(arrays: tuple[Array, ...]) -> Any:
+        rates, times, tips, root, index = arrays
+        if process.equal_rates:
+            transitions = memoryless_matrices(jnp.full(num_states, rates[0, -1]), times)
+        else:
+            transitions = transition_matrices(rates, times)
+        return function(Group(process.parent, rates, times, transitions, tips, root, index))
+
+    arrays = (
+        by_group(process.rates, 2),
+        by_group(times, 1),
+        by_character(tips, 2),
+        by_character(root, 1),
+        jnp.arange(num_groups),
+    )
+    if num_groups == 1:
+        results = jax.tree.map(lambda array: array[None], one_group(tuple(a[0] for a in arrays)))
+    else:
+        results = lax.map(one_group, arrays)
+    return jax.tree.map(to_batch, results)
+
+
+def _times(process: Process) -> Array:
+    if process.branch_rates is None:
+        return process.branch_lengths
+    return process.branch_lengths * process.branch_rates.at[..., -1].set(0.0)
+
+
+def _root_weights(process: Process) -> Array:
+    num_states = process.rates.shape[-1]
+    if process.root is not None:
+        copies = num_states // process.root.shape[-1]
+        return jnp.tile(process.root, copies) / copies
+    if process.root_rule == "stationary":
+        return jnp.vectorize(stationary_distribution, signature="(k,k)->(k)")(process.rates)
+    return jnp.full(num_states, 1 / num_states)
+
+
+def _is_valid(process: Process, tips: Array) -> Array:
+    def usable(array: Array, axes: int | tuple[int, int]) -> Array:
+        return ((array >= 0) & (array < jnp.inf)).all(axes)
+
+    valid = usable(off_diagonal(process.rates), (-2, -1)) & usable(tips, (-2, -1))
+    valid &= usable(process.branch_lengths, -1)
+    if process.branch_rates is not None:
+        valid &= usable(process.branch_rates[..., :-1], -1)
+    if process.root is not None:
+        valid &= usable(process.root, -1)
+    return valid
+
+
+def _fitzjohn_log_likelihood(group: Group) -> Array:
+    """Return log(sum L^2 / sum L), each L a likelihood with the root fixed in one state."""
+    num_states, num_characters = group.root.shape
+    # The sum is a pass of its own, so that states with L = 0 keep their part of its gradient.
+    roots = np.repeat(np.c_[np.eye(num_states), np.ones(num_states)], num_characters, axis=1)
+    tips = jnp.tile(group.tips, num_states + 1)
+    logs = pruning.log_likelihood(group.parent, group.transitions, tips, jnp.asarray(roots))
+    logs = logs.reshape(num_states + 1, num_characters)
+    possible = logs[-1] > -jnp.inf
+    logs = jnp.where(possible, logs, 0.0)
+    return jnp.where(possible, logsumexp(2 * logs[:-1], axis=0) - logs[-1], -jnp.inf)
+
+
+@jax.jit
+def log_likelihood(process: Process, tips: Array) -> Array:
+    """Return the log-likelihood of each batch element; minus infinity for invalid arguments."""
+
+    def of_group(group: Group) -> Array:
+        if process.root_rule == "fitzjohn":
+            return _fitzjohn_log_likelihood(group)
+        return pruning.log_likelihood(group.parent, group.transitions, group.tips, group.root)
+
+    return jnp.where(_is_valid(process, tips), map_groups(of_group, process, tips), -jnp.inf)
+
+
+def root_given_data(process: Process, group: Group) -> Array:
+    """Return the group's root weights, which under FitzJohn's rule come from the data."""
+    if process.root_rule != "fitzjohn":
+        return group.root
+    log_inside = pruning.log_inside(group.parent, group.transitions, group.tips)
+    return jax.nn.softmax(log_inside[-1], axis=0)
+
+
+@jax.jit
+def marginals(process: Process, tips: Array) -> Array:
+    """Return P(state | tips) with axes (..., nodes, states); NaN where the tips are impossible."""
+
+    def of_group(group: Group) -> Array:
+        root = root_given_data(process, group)
+        return pruning.marginals(group.parent, group.transitions, group.tips, root)
+
+    probabilities = map_groups(of_group, process, tips)
+    probabilities /= probabilities.sum(-1, keepdims=True)
+    return jnp.where(_is_valid(process, tips)[..., None, None], probabilities, jnp.nan)
+
+
+@jax.jit(static_argnames="shape")
+def simulate(key: Array, process: Process, shape: tuple[int, ...]) -> Array:
+    """Return one-hot tips of a shape (..., tips, observed states); NaN for invalid arguments."""
+
+    def of_group(group: Group) -> tuple[Array, Array]:
+        no_data = jnp.zeros((len(group.parent), *group.root.shape))
+        group_key = jax.random.fold_in(key, group.index)
+        states = draw_node_states(group_key, group.parent, group.transitions, group.root, no_data)
+        return states[: shape[-2]], group.root.sum(0) > 0
+
+    missing = jnp.ones(shape)
+    states, has_root = map_groups(of_group, process, missing)
+    tips = jax.nn.one_hot(states % shape[-1], shape[-1])
+    return jnp.where((has_root & _is_valid(process, missing))[..., None, None], tips, jnp.nan)

@@ -1,0 +1,186 @@
+"""Felsenstein's pruning, and the root-to-tip pass that gives its gradient and node marginals.
+
+Children come before their parents, tips first and the root last. The arguments are always
+
+parent : (nodes,)
+    The parent of each node.
+transitions : (nodes, states, states)
+    The matrix of the branch above each node; the root's is not read.
+tips : (tips, states, characters)
+    The likelihood of each tip's data in each state.
+root : (states, characters)
+    The weights of the root's states.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from phylo_ppl.kernels.arithmetic import Arithmetic, Linear, Logarithmic
+from phylo_ppl.kernels.loops import one_at_a_time, read, stage, write
+
+
+class Upward(NamedTuple):
+    """What the tip-to-root pass leaves. Messages have axes (nodes, states, characters)."""
+
+    inside: Array
+    """P(data below the node | its state), rescaled."""
+    siblings: Array
+    """The product of the messages of the node's earlier siblings, rescaled."""
+    magnitudes: Array
+    """What rescaling took out when the node joined its parent, with axes (nodes, characters)."""
+    risk: Array
+    """Positive anywhere if a state came close to underflow, so that nothing here is reliable."""
+
+
+class Downward(NamedTuple):
+    """What the root-to-tip pass leaves, with axes (nodes, states, characters)."""
+
+    posterior: Array
+    """For an internal node P(state | data); for a tip, the same before its own likelihood."""
+    outside: Array
+    """P(data not below the node, its parent's state), scaled so that it sums to one against
+    the node's transition matrix and `Upward.inside`."""
+    root_gradient: Array
+    """The derivative of the log-likelihood by the root weights, as plain numbers."""
+
+
+def _upward(arithmetic: Arithmetic, parent: Array, transitions: Array, tips: Array) -> Upward:
+    def absorb(node: Array, state: Upward) -> Upward:
+        above = read(parent, node)
+        message = arithmetic.apply(read(transitions, node), read(state.inside, node))
+        siblings = read(state.inside, above)
+        magnitude = arithmetic.magnitude(arithmetic.times(message, siblings))
+        siblings = arithmetic.shrink(siblings, magnitude)
+        product = arithmetic.times(message, siblings)
+        return Upward(
+            write(state.inside, above, product),
+            write(state.siblings, node, siblings),
+            write(state.magnitudes, node, magnitude),
+            arithmetic.note_risk(state.risk, product),
+        )
+
+    inside = arithmetic.encode(_pad_with_ones(tips, len(parent)))
+    empty = jnp.zeros_like(inside)
+    start = Upward(inside, empty, empty[:, 0].astype(int), empty[0])
+    return lax.fori_loop(0, len(parent) - 1, absorb, start)
+
+
+_fast_upward = stage(partial(_upward, Linear))
+
+
+def _downward(
+    arithmetic: Arithmetic, parent: Array, transitions: Array, root: Array, upward: Upward
+) -> Downward:
+    """Undo the steps of `_upward` one by one. Nothing is divided, so zeros are harmless."""
+    last = len(parent) - 1
+
+    def release(step: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        posterior, outside = state
+        node = last - 1 - step
+        above = read(parent, node)
+        message = arithmetic.apply(read(transitions, node), read(upward.inside, node))
+        message = arithmetic.shrink(message, read(upward.magnitudes, node))
+        rest = arithmetic.times(read(posterior, above), read(upward.siblings, node))
+        outside = write(outside, node, arithmetic.cap(rest))
+        below = arithmetic.apply(read(transitions, node).T, read(outside, node))
+        posterior = write(posterior, node, below)
+        merged = arithmetic.times(read(posterior, above), message)
+        return write(posterior, above, arithmetic.cap(merged)), outside
+
+    log_total = arithmetic.log_dot(root, upward.inside[-1])
+    # Impossible data get a zero gradient, which cannot spoil that of other characters.
+    log_inverse = jnp.where(log_total > -jnp.inf, -log_total, -jnp.inf)
+    nothing = jnp.full_like(upward.inside, arithmetic.encode(jnp.zeros(())))
+    seed = arithmetic.from_log(jnp.log(root) + log_inverse)
+    posterior, outside = lax.fori_loop(0, last, release, (write(nothing, last, seed), nothing))
+    root_gradient = Logarithmic.decode(arithmetic.log(upward.inside[-1]) + log_inverse)
+    return Downward(posterior, outside, root_gradient)
+
+
+def _pad_with_ones(tips: Array, num_nodes: int) -> Array:
+    return lax.pad(tips, 1.0, [(0, num_nodes - len(tips), 0), (0, 0, 0), (0, 0, 0)])
+
+
+def _safely[T](
+    use: Callable[[Arithmetic, Upward], T],
+    fast: Upward,
+    parent: Array,
+    transitions: Array,
+    tips: Array,
+) -> T:
+    """Apply `use` to the fast pass, or to one in logarithms if the fast pass is unreliable."""
+    return lax.cond(
+        (fast.risk > 0).any(),
+        lambda: use(Logarithmic, _upward(Logarithmic, parent, transitions, tips)),
+        lambda: use(Linear, fast),
+    )
+
+
+@one_at_a_time
+def _forward(parent: Array, transitions: Array, tips: Array, root: Array) -> tuple[Array, Upward]:
+    def total(arithmetic: Arithmetic, upward: Upward) -> Array:
+        return (
+            arithmetic.log_dot(root, upward.inside[-1])
+            + upward.magnitudes.sum(0) * arithmetic.log_of_unit
+        )
+
+    fast = _fast_upward(parent, transitions, tips)
+    return _safely(total, fast, parent, transitions, tips), fast
+
+
+@one_at_a_time
+def _backward(
+    parent: Array, transitions: Array, tips: Array, root: Array, fast: Upward, weights: Array
+) -> tuple[Array, Array, Array]:
+    def gradients(arithmetic: Arithmetic, upward: Upward) -> tuple[Array, Array, Array]:
+        downward = _downward(arithmetic, parent, transitions, root, upward)
+        return (
+            arithmetic.outer(downward.outside, upward.inside, weights),
+            arithmetic.decode(downward.posterior[: len(tips)]) * weights,
+            downward.root_gradient * weights,
+        )
+
+    return _safely(gradients, fast, parent, transitions, tips)
+
+
+@jax.custom_vjp
+def log_likelihood(parent: Array, transitions: Array, tips: Array, root: Array) -> Array:
+    """Return the log-likelihood of each character; minus infinity for impossible data."""
+    return _forward(parent, transitions, tips, root)[0]
+
+
+def _log_likelihood_and_residuals(*arguments: Array) -> tuple[Array, tuple]:
+    value, fast = _forward(*arguments)
+    return value, (*arguments, fast)
+
+
+log_likelihood.defvjp(
+    _log_likelihood_and_residuals, lambda saved, weights: (None, *_backward(*saved, weights))
+)
+
+
+@one_at_a_time
+def marginals(parent: Array, transitions: Array, tips: Array, root: Array) -> Array:
+    """Return P(state | data) with axes (nodes, states, characters); zeros for impossible data."""
+
+    def posterior(arithmetic: Arithmetic, upward: Upward) -> Array:
+        downward = _downward(arithmetic, parent, transitions, root, upward)
+        own = arithmetic.encode(_pad_with_ones(tips, len(parent)))
+        return arithmetic.decode(arithmetic.times(downward.posterior, own))
+
+    fast = _fast_upward(parent, transitions, tips)
+    return _safely(posterior, fast, parent, transitions, tips)
+
+
+@one_at_a_time
+def log_inside(parent: Array, transitions: Array, tips: Array) -> Array:
+    """Return log P(data below the node | its state), up to a constant for each node."""
+    fast = _fast_upward(parent, transitions, tips)
+    return _safely(
+        lambda arithmetic, up: arithmetic.log(up.inside), fast, parent, transitions, tips
+    )
