@@ -1,0 +1,197 @@
+"""Builders of rate matrices. Entry ``[i, j]`` is the rate from i to j, and the diagonal is 0.
+
+All of them are differentiable, and keep the leading axes of their arguments as batch axes.
+Lists of rates fill a matrix row by row.
+"""
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from phylo_ppl.data.arrays import Array, on_common_backend
+from phylo_ppl.data.errors import DataError, check_choice
+from phylo_ppl.distributions.checks import as_floats
+from phylo_ppl.distributions.discretization import discretize, gamma_classes, lognormal_classes
+
+__all__ = [
+    "STRUCTURES",
+    "all_different",
+    "discretize",
+    "equal",
+    "from_index",
+    "gamma_classes",
+    "hidden",
+    "index_matrix",
+    "irreversible",
+    "ladder",
+    "lognormal_classes",
+    "ordered",
+    "symmetric",
+]
+
+STRUCTURES = ("equal", "symmetric", "all_different", "ordered", "irreversible")
+
+
+def index_matrix(structure: str, num_states: int) -> np.ndarray:
+    """Return which rate each change has, counted from 1; 0 marks a change that cannot happen.
+
+    Parameters
+    ----------
+    structure : str
+        "equal": one rate. "symmetric": one for each pair. "all_different": one for each change.
+        "ordered": one for each step to a neighbour. "irreversible": one for each step up.
+    num_states : int
+
+    Examples
+    --------
+    >>> index_matrix("ordered", 3).tolist()
+    [[0, 1, 0], [2, 0, 3], [0, 4, 0]]
+    """
+    check_choice("structure", structure, STRUCTURES)
+    if not isinstance(num_states, int | np.integer) or num_states < 1:
+        raise DataError(f"num_states={num_states!r} must be a whole number above 0.")
+    start, end = np.indices((num_states, num_states))
+    if structure == "equal":
+        return (start != end).astype(int)
+    allowed = {
+        "symmetric": start < end,
+        "all_different": start != end,
+        "ordered": abs(start - end) == 1,
+        "irreversible": end == start + 1,
+    }[structure]
+    index = np.cumsum(allowed).reshape(allowed.shape) * allowed
+    return index + index.T if structure == "symmetric" else index
+
+
+def checked_index(index: ArrayLike) -> np.ndarray:
+    """Return a user's index matrix as integers, with 0 for NaN and on the diagonal."""
+    matrix = np.nan_to_num(np.array(index, dtype=float))
+    if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
+        raise DataError(f"The index matrix has shape {matrix.shape}, but must be square.")
+    np.fill_diagonal(matrix, 0)
+    used = np.unique(matrix[matrix != 0])
+    if not np.array_equal(used, np.arange(len(used)) + 1):
+        raise DataError(
+            f"The index matrix uses {used.tolist()}. Number the rates 1, 2, 3, ... without gaps, "
+            "and put 0 where a change cannot happen."
+        )
+    return matrix.astype(int)
+
+
+def from_index(rates: Array, index: ArrayLike) -> Array:
+    """Fill a matrix by an index matrix, in which n means ``rates[n - 1]`` and 0 or NaN no change.
+
+    Examples
+    --------
+    >>> from_index([0.5, 2.0], [[0, 1, 0], [2, 0, 1], [0, 2, 0]]).tolist()
+    [[0.0, 0.5, 0.0], [2.0, 0.0, 0.5], [0.0, 2.0, 0.0]]
+    """
+    index = checked_index(index)
+    backend, rates = on_common_backend(as_floats(rates))
+    rates = backend.atleast_1d(rates)
+    if rates.shape[-1] != index.max():
+        raise DataError(
+            f"rates has {rates.shape[-1]} entries on its last axis, but this matrix of "
+            f"{len(index)} states takes {index.max()}."
+        )
+    padded = backend.concatenate([backend.zeros((*rates.shape[:-1], 1)), rates], axis=-1)
+    return padded[..., index]
+
+
+def equal(rate: Array, num_states: int) -> Array:
+    """Give every change the same rate."""
+    backend, rate = on_common_backend(as_floats(rate))
+    return backend.where(index_matrix("equal", num_states) > 0, rate[..., None, None], 0.0)
+
+
+def symmetric(rates: Array, num_states: int | None = None) -> Array:
+    """Give each pair of states one rate, in the order 0-1, 0-2, ..., 1-2, ..."""
+    return _fill("symmetric", rates, num_states or (1 + math.isqrt(1 + 8 * _count(rates))) // 2)
+
+
+def all_different(rates: Array, num_states: int | None = None) -> Array:
+    """Give each change its own rate, in the order 0 to 1, 0 to 2, ..., 1 to 0, 1 to 2, ...
+
+    Examples
+    --------
+    >>> all_different([0.1, 0.3]).tolist()
+    [[0.0, 0.1], [0.3, 0.0]]
+    """
+    return _fill("all_different", rates, num_states or (1 + math.isqrt(1 + 4 * _count(rates))) // 2)
+
+
+def ordered(rates: Array, num_states: int | None = None) -> Array:
+    """Allow steps between neighbours only, in the order 0 to 1, 1 to 0, 1 to 2, 2 to 1, ..."""
+    return _fill("ordered", rates, num_states or 1 + max(_count(rates) // 2, 1))
+
+
+def irreversible(rates: Array, num_states: int | None = None) -> Array:
+    """Allow steps up only, in the order 0 to 1, 1 to 2, ..."""
+    return _fill("irreversible", rates, num_states or 1 + _count(rates))
+
+
+def _count(rates: Array) -> int:
+    return (as_floats(rates).shape or (1,))[-1]
+
+
+def _fill(structure: str, rates: Array, num_states: int) -> Array:
+    return from_index(rates, index_matrix(structure, max(num_states, 2)))
+
+
+def ladder(up: Array, down: Array, num_states: int, *, skip: bool = False) -> Array:
+    """Give all steps up one rate and all steps down another, as hidden classes often have.
+
+    With `skip`, every state is connected to every other, not only to its neighbours.
+
+    Examples
+    --------
+    >>> ladder(1.0, 2.0, 3).tolist()
+    [[0.0, 1.0, 0.0], [2.0, 0.0, 1.0], [0.0, 2.0, 0.0]]
+    """
+    upward = np.triu(index_matrix("equal" if skip else "ordered", num_states) > 0)
+    return equal(up, num_states) * upward + equal(down, num_states) * upward.T
+
+
+def hidden(class_rates: Array, switch_rates: Array, *, by_state: bool = False) -> Array:
+    """Join hidden classes into one matrix, indexed by ``observed + states x class``.
+
+    State and class never change at once. Pass the result to ``PhyloCTMC(..., classes=...)``.
+
+    Parameters
+    ----------
+    class_rates : array, shape (..., classes, states, states)
+        The rate matrix within each class.
+    switch_rates : float or array, shape (..., classes, classes)
+        The rates between classes, such as a `ladder`. One number connects all at that rate.
+    by_state : bool
+        Whether `switch_rates` has a matrix for each observed state, on its third-last axis.
+
+    Examples
+    --------
+    >>> hidden(equal([1, 2], 2), ladder(3, 4, 2)).astype(int).tolist()
+    [[0, 1, 3, 0], [1, 0, 0, 3], [4, 0, 0, 2], [0, 4, 2, 0]]
+    """
+    backend, within, between = on_common_backend(as_floats(class_rates), as_floats(switch_rates))
+    if within.ndim < 3 or within.shape[-1] != within.shape[-2]:
+        raise DataError(
+            f"class_rates has shape {within.shape}, but needs (classes, states, states): "
+            "a rate matrix for each class."
+        )
+    num_classes, num_states = within.shape[-3:-1]
+    if between.ndim == 0 and not by_state:
+        between = equal(between, num_classes)
+    wanted = (num_states,) * by_state + (num_classes, num_classes)
+    if between.shape[-len(wanted) :] != wanted:
+        raise DataError(
+            f"switch_rates has shape {between.shape}, but class_rates has {num_classes} classes, "
+            f"so it needs {wanted}."
+        )
+    between = between if by_state else between[..., None, :, :]
+    # The axes are (from class, from state, to class, to state).
+    same_class = np.eye(num_classes, dtype=bool)[:, None, :, None]
+    same_state = np.eye(num_states, dtype=bool)[:, None, :]
+    combined = backend.where(same_class & ~same_state, within[..., None, :], 0.0) + backend.where(
+        same_state & ~same_class, backend.swapaxes(between, -3, -2)[..., None], 0.0
+    )
+    return combined.reshape(*combined.shape[:-4], *[num_classes * num_states] * 2)
