@@ -3,3 +3,57 @@
 from phylo_ppl import _jax_setup
 
 _jax_setup.configure()
+
+from phylo_ppl import data, datasets, io, models
+from phylo_ppl.analyses import ancestral_states, rate_matrix
+from phylo_ppl.data import Characters, DataError, Tree, match
+from phylo_ppl.distributions import HiddenRates, Mk, PhyloCTMC, rates
+from phylo_ppl.inference import (
+    ConvergenceWarning,
+    convergence_problems,
+    fit,
+    inputs_of,
+    label_axes,
+    load,
+    save,
+)
+from phylo_ppl.io import (
+    read_characters,
+    read_traits,
+    read_tree,
+    read_trees,
+    write_characters,
+    write_tree,
+    write_trees,
+)
+
+__all__ = [
+    "Characters",
+    "ConvergenceWarning",
+    "DataError",
+    "HiddenRates",
+    "Mk",
+    "PhyloCTMC",
+    "Tree",
+    "ancestral_states",
+    "convergence_problems",
+    "data",
+    "datasets",
+    "fit",
+    "inputs_of",
+    "io",
+    "label_axes",
+    "load",
+    "match",
+    "models",
+    "rate_matrix",
+    "rates",
+    "read_characters",
+    "read_traits",
+    "read_tree",
+    "read_trees",
+    "save",
+    "write_characters",
+    "write_tree",
+    "write_trees",
+]

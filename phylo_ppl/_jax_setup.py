@@ -1,11 +1,34 @@
 """JAX settings that every analysis needs. A setting that the user made is left alone."""
 
+import contextlib
 import os
 
 import jax
+import platformdirs
+
+
+def usable_cores() -> int:
+    """Return the number of cores that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def configure() -> None:
-    """Turn on float64 and the compilation cache."""
-    if "JAX_ENABLE_X64" not in os.environ:
-        jax.config.update("jax_enable_x64", True)
+    """Turn on float64 and the compilation cache, and give NumPyro's `MCMC` a device a chain."""
+    _default("jax_enable_x64", True)
+    # Handing a call to another thread takes longer than the likelihood of a small tree.
+    _default("jax_cpu_enable_async_dispatch", False)
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        _default(
+            "jax_compilation_cache_dir", str(platformdirs.user_cache_path("phylo_ppl") / "jax")
+        )
+        _default("jax_persistent_cache_min_compile_time_secs", 0.0)
+    devices_chosen = jax.config.values["jax_num_cpu_devices"] > 0
+    if not devices_chosen and "host_platform_device_count" not in os.environ.get("XLA_FLAGS", ""):
+        # JAX refuses once it has run something. `fit` uses threads and does not depend on this.
+        with contextlib.suppress(RuntimeError):
+            _default("jax_num_cpu_devices", max(4, usable_cores()))
+
+
+def _default(option: str, value: object) -> None:
+    if option.upper() not in os.environ:
+        jax.config.update(option, value)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from os import PathLike, fspath
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from phylo_ppl.data import limits
 from phylo_ppl.data.errors import DataError, line_at
@@ -84,8 +85,21 @@ def identify(text: str, path: FilePath) -> str:
     return "table"
 
 
+@contextmanager
+def replacing(path: FilePath) -> Iterator[Path]:
+    """Give a temporary path that takes the place of `path` once it is written whole."""
+    path = Path(path).expanduser().resolve()
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"There is no folder {path.parent} to write {path.name} in.")
+    with TemporaryDirectory(dir=path.parent, prefix=".writing-") as folder:
+        yield Path(folder, path.name)
+        Path(folder, path.name).replace(path)
+
+
 def write_text(path: FilePath, text: str) -> None:
     """Save text as UTF-8, compressed if the name ends in `.gz`."""
-    path = Path(path).expanduser()
     content = text.encode()
-    path.write_bytes(gzip.compress(content, mtime=0) if path.suffix == ".gz" else content)
+    with replacing(path) as temporary:
+        temporary.write_bytes(
+            gzip.compress(content, mtime=0) if temporary.suffix == ".gz" else content
+        )

@@ -1,0 +1,75 @@
+"""Parameter draws in the forms that users have them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpyro.infer import MCMC
+
+from phylo_ppl.data import DataError
+from phylo_ppl.inference.fitting import check_count
+from phylo_ppl.inference.problem import stored_name
+
+type Draws = xr.DataTree | xr.Dataset | MCMC | Mapping[str, Any]
+
+
+def read_draws(
+    idata: Draws, shapes: dict[str, tuple[int, ...]], num_draws: int | None
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """Return the values of the latent sites, and the coordinates of their chains and draws."""
+    if isinstance(idata, MCMC):
+        idata = idata.get_samples(group_by_chain=True)
+    if isinstance(idata, xr.DataTree):
+        idata = idata.children.get("posterior", idata).to_dataset()
+    coordinates = {}
+    if isinstance(idata, xr.Dataset):
+        if "sample" in idata.dims:
+            idata = idata.drop_vars(["sample", "chain", "draw"], errors="ignore").rename(
+                sample="draw"
+            )
+        idata = idata.expand_dims([name for name in ("chain", "draw") if name not in idata.dims])
+        idata = idata.transpose("chain", "draw", ...)
+        coordinates = {name: idata[name].values for name in ("chain", "draw")}
+
+    values = {}
+    for name, shape in shapes.items():
+        key = name if name in idata else stored_name(name)
+        if key not in idata:
+            raise DataError(
+                f"The draws have no values for the model's site {name!r}. Pass the model that "
+                "they were fitted with."
+            )
+        value = np.asarray(idata[key])
+        leading = value.shape[: value.ndim - len(shape)]
+        if leading + shape != value.shape or len(leading) > 2:
+            raise DataError(
+                f"The draws of {name!r} have shape {value.shape}, but in this model the site has "
+                f"shape {shape}. Pass the model that they were fitted with."
+            )
+        values[name] = value.reshape((1, 1, *leading)[-2:] + shape)
+
+    sizes = {value.shape[:2] for value in values.values()}
+    if len(sizes) > 1:
+        raise DataError(f"The sites have different numbers of chains and draws: {sorted(sizes)}.")
+    if not coordinates:
+        chains, draws = sizes.pop() if sizes else (1, 1)
+        coordinates = {"chain": np.arange(chains), "draw": np.arange(draws)}
+    num_chains, available = map(len, coordinates.values())
+    if not num_chains * available:
+        raise DataError("There are no draws.")
+    chosen = np.arange(available)
+    if num_draws is not None:
+        check_count("num_draws", num_draws, 1)
+        if num_draws % num_chains:
+            # The chains cannot give equally many, so they are taken as one.
+            values = {n: v.reshape(1, -1, *v.shape[2:]) for n, v in values.items()}
+            available *= num_chains
+            num_chains, coordinates = 1, {"chain": np.arange(1), "draw": np.arange(available)}
+        wanted = num_draws // num_chains
+        chosen = np.arange(wanted) * available // wanted
+        coordinates["draw"] = (
+            coordinates["draw"][chosen] if wanted <= available else np.arange(wanted)
+        )
+    count = num_chains * len(chosen)
+    return {n: v[:, chosen].reshape(count, *v.shape[2:]) for n, v in values.items()}, coordinates

@@ -1,0 +1,45 @@
+"""The posterior of a chain's rate matrix."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import xarray as xr
+from jax import Array
+
+from phylo_ppl.analyses.draws import Draws
+from phylo_ppl.analyses.posterior import ChainPosterior
+from phylo_ppl.data import Tree
+from phylo_ppl.inference.problem import ModelFunction
+from phylo_ppl.kernels.process import Process
+from phylo_ppl.kernels.transitions import off_diagonal
+
+
+def rate_matrix(
+    model: ModelFunction,
+    idata: Draws,
+    tree: Tree | None = None,
+    data: Any = None,
+    *,
+    site: str | None = None,
+    num_draws: int | None = None,
+) -> xr.DataArray:
+    """Return the model's rate matrix at each draw, with zeros on the diagonal.
+
+    The arguments are those of `ancestral_states`. The dimensions are `chain`, `draw`,
+    `from_state` and `to_state`, with `character` before the states if each has its own rates.
+    """
+    posterior = ChainPosterior.find(model, idata, tree, data, site, num_draws)
+
+    def rates(process: Process, tips: Array, _: Array) -> Array:
+        batch = tips.shape[:-2] if process.rates.ndim > 2 else ()
+        return jnp.broadcast_to(off_diagonal(process.rates), batch + process.rates.shape[-2:])
+
+    matrices = np.concatenate(list(posterior.map(rates, "rates", progress_bar=False)))
+    leading = posterior.draws | (posterior.batch if matrices.ndim > 3 else {})
+    return xr.DataArray(
+        matrices.reshape(*map(len, leading.values()), *matrices.shape[-2:]),
+        leading | posterior.space.coords("from_state") | posterior.space.coords("to_state"),
+        [*leading, "from_state", "to_state"],
+        name="rate",
+    )

@@ -1,0 +1,16 @@
+"""From any NumPyro model of a tree and data to labelled posterior draws."""
+
+from phylo_ppl.inference.diagnostics import ConvergenceWarning, convergence_problems
+from phylo_ppl.inference.fitting import fit
+from phylo_ppl.inference.labels import label_axes
+from phylo_ppl.inference.storage import inputs_of, load, save
+
+__all__ = [
+    "ConvergenceWarning",
+    "convergence_problems",
+    "fit",
+    "inputs_of",
+    "label_axes",
+    "load",
+    "save",
+]

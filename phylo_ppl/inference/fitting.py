@@ -1,0 +1,152 @@
+"""`fit`: from a model, a tree and data to a posterior in ArviZ's layout."""
+
+import secrets
+import time
+import warnings
+from datetime import UTC, datetime
+from importlib.metadata import version
+from typing import Any
+
+import jax
+import numpy as np
+import xarray as xr
+
+from phylo_ppl.data import DataError, Tree
+from phylo_ppl.inference import nuts
+from phylo_ppl.inference.diagnostics import ConvergenceWarning, convergence_problems
+from phylo_ppl.inference.labels import site_axes
+from phylo_ppl.inference.parallel import Report, in_threads, progress
+from phylo_ppl.inference.problem import ModelFunction, Problem, stored_name
+from phylo_ppl.inference.storage import FORMAT_VERSION, input_groups
+
+# A dense mass matrix learns correlations, but needs more warm-up as the parameters grow.
+_MOST_FOR_DENSE_MASS = 20
+
+
+def fit(
+    model: ModelFunction,
+    tree: Tree,
+    data: Any,
+    *,
+    num_samples: int = 1000,
+    num_warmup: int = 1000,
+    num_chains: int = 4,
+    seed: int | None = None,
+    progress_bar: bool = True,
+    target_accept_prob: float = 0.8,
+    max_tree_depth: int = 10,
+    dense_mass: bool | None = None,
+) -> xr.DataTree:
+    """Sample a model's posterior with NUTS, running the chains side by side.
+
+    Parameters
+    ----------
+    model : callable
+        A NumPyro function ``model(tree, data)``: one of `phylo_ppl.models`, or your own.
+    tree : Tree
+    data : Characters, array, or a dict, list or tuple of them
+        The taxa of all characters must be the tree's tips; see `match`.
+    num_samples, num_warmup : int
+        The draws to keep from each chain, and those spent on tuning before them.
+    num_chains : int
+    seed : int, optional
+        The same seed gives the same draws. By default one is drawn, and kept in ``attrs["seed"]``.
+    progress_bar : bool
+    target_accept_prob, max_tree_depth, dense_mass
+        As for `numpyro.infer.NUTS`. The mass matrix is dense by default up to 20 parameters.
+
+    Returns
+    -------
+    xarray.DataTree
+        The groups `posterior` and `sample_stats` as ArviZ takes them, and the `tree` and `data`.
+
+    Warns
+    -----
+    ConvergenceWarning
+        If `convergence_problems` finds any.
+    """
+    for name, value, least in [
+        ("num_samples", num_samples, 1),
+        ("num_warmup", num_warmup, 0),
+        ("num_chains", num_chains, 1),
+        ("max_tree_depth", max_tree_depth, 1),
+    ]:
+        check_count(name, value, least)
+    if not 0 < target_accept_prob < 1:
+        raise DataError(f"target_accept_prob={target_accept_prob!r} must lie between 0 and 1.")
+    seed = chosen_seed(seed)
+    problem = Problem.checked(model, tree, data)
+    tree.require_root()
+    inputs = input_groups(problem.tree, problem.data)
+    axes = site_axes(problem)
+    _check_site_names(list(axes))
+
+    began = time.perf_counter()
+    with progress("compiling", num_chains * (num_warmup + num_samples), progress_bar) as bar:
+        density = nuts.Density.of(problem)
+        if dense_mass is None:
+            dense_mass = 1 < density.size <= _MOST_FOR_DENSE_MASS
+        settings = nuts.Settings(num_warmup, target_accept_prob, max_tree_depth, dense_mass)
+        starts = nuts.start_chains(density, settings, seed, num_chains)
+        bar.set_description("sampling")
+        bar.reset()
+
+        def run(start: Any, report: Report) -> Any:
+            return nuts.run_chain(density, settings, start, num_samples, report)
+
+        chains = list(in_threads(run, starts, bar))
+    values, stats = jax.tree.map(lambda *parts: np.stack(parts), *chains)
+
+    draws = {"chain": np.arange(num_chains), "draw": np.arange(num_samples)}
+    made = {
+        "created_at": datetime.now(UTC).isoformat(),
+        "format_version": FORMAT_VERSION,
+        "model": describe_model(model),
+        "sampler": "NUTS",
+        "seed": seed,
+        **settings._replace(dense_mass=int(dense_mass))._asdict(),
+        "seconds": time.perf_counter() - began,
+        **{f"{package}_version": version(package) for package in ("phylo_ppl", "numpyro", "jax")},
+    }
+    posterior = {
+        stored_name(name): xr.DataArray(values[name], {**draws, **own}, [*draws, *own])
+        for name, own in axes.items()
+    }
+    groups = {
+        "/": xr.Dataset(attrs=made),
+        "posterior": xr.Dataset(posterior, draws, made),
+        "sample_stats": xr.Dataset({n: (list(draws), stat) for n, stat in stats.items()}, draws),
+    }
+    idata = xr.DataTree.from_dict(groups | inputs)
+    if problems := convergence_problems(idata):
+        listed = "".join(f"\n- {problem}" for problem in problems)
+        warnings.warn(f"This fit may not have converged.{listed}", ConvergenceWarning, stacklevel=2)
+    return idata
+
+
+def describe_model(model: ModelFunction) -> str:
+    """Return a function's name, or how a ready-made model prints."""
+    return getattr(model, "__name__", None) or str(model)
+
+
+def check_count(name: str, value: object, least: int) -> None:
+    """Refuse anything but a whole number of at least `least`."""
+    if not isinstance(value, int | np.integer) or not least <= value < 2**63:
+        raise DataError(f"{name}={value!r} must be a whole number, at least {least}.")
+
+
+def chosen_seed(seed: int | None) -> int:
+    """Return the user's seed, or a fresh one."""
+    if seed is None:
+        return secrets.randbits(31)
+    check_count("seed", seed, 0)
+    return int(seed)
+
+
+def _check_site_names(names: list[str]) -> None:
+    stored = ["chain", "draw", *map(stored_name, names)]
+    for name in names:
+        if stored.count(stored_name(name)) > 1:
+            raise DataError(
+                f"The name {stored_name(name)!r} is taken in the posterior. Rename {name!r}."
+            )

@@ -1,0 +1,167 @@
+"""Names for the axes of a model's sites and for the states of its chains."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import xarray as xr
+
+from phylo_ppl.data import Characters, DataError
+from phylo_ppl.data.arrays import Array, is_traced
+from phylo_ppl.distributions import PhyloCTMC
+from phylo_ppl.inference.problem import Problem, Site, Trace, chain_of, is_characters, stored_name
+
+type Axes = dict[str, Sequence[Any] | None]
+"""The dimensions of an array, in order, each with its labels or None."""
+
+_stated: ContextVar[dict[str, Axes] | None] = ContextVar("stated_axes", default=None)
+
+
+def label_axes(site: str, /, **axes: Sequence[Any]) -> None:
+    """Name the last axes of a site in the result of `fit`. Call it inside the model.
+
+    Plates, and sites passed straight to `root=`, `rates=` or `branch_rates=`, are named without it.
+
+    Examples
+    --------
+    >>> import numpyro, numpyro.distributions as dist
+    >>> def model(tree, trait):
+    ...     rate = numpyro.sample("rate", dist.Exponential(1.0).expand([2]))
+    ...     label_axes("rate", transition=["gain", "loss"])
+    """
+    if (stated := _stated.get()) is not None:
+        stated[site] = {dimension: list(labels) for dimension, labels in axes.items()}
+
+
+@contextmanager
+def _collecting() -> Iterator[dict[str, Axes]]:
+    stated: dict[str, Axes] = {}
+    token = _stated.set(stated)
+    try:
+        yield stated
+    finally:
+        _stated.reset(token)
+
+
+class StateSpace(NamedTuple):
+    """The names of a chain's states, indexed by ``observed + states x class``."""
+
+    observed: tuple[str, ...]
+    classes: tuple[str, ...]
+
+    @property
+    def names(self) -> list[str]:
+        """One name for each state of the chain."""
+        if len(self.classes) == 1:
+            return list(self.observed)
+        return [f"{state} ({name})" for name in self.classes for state in self.observed]
+
+    def coords(self, dimension: str = "state") -> dict[str, Any]:
+        """Return xarray coordinates for a dimension over the chain's states."""
+        if len(self.classes) == 1:
+            return {dimension: self.names}
+        prefix = dimension.removesuffix("state")
+        return {
+            dimension: self.names,
+            f"{prefix}observed_state": (dimension, list(self.observed) * len(self.classes)),
+            f"{prefix}rate_class": (dimension, np.repeat(self.classes, len(self.observed))),
+        }
+
+
+def source_of(problem: Problem, tips: Array) -> Characters | None:
+    """Return the characters of the data that an observed value holds, if it is known."""
+    if is_traced(tips):
+        return None
+    for data in _characters(problem):
+        for candidate in (data, *(data if np.ndim(tips) == 2 else ())):
+            if np.array_equal(candidate.tips(problem.tree), tips):
+                return candidate
+    return None
+
+
+def _characters(problem: Problem) -> list[Characters]:
+    return list(filter(is_characters, jax.tree.leaves(problem.data, is_leaf=is_characters)))
+
+
+def state_space(problem: Problem, chain: PhyloCTMC, tips: Array) -> StateSpace:
+    """Name a chain's states by its `states=`, or else by the data; numbers if that is unclear."""
+    size = chain.event_shape[1]
+    source = source_of(problem, tips)
+    candidates = _characters(problem) if source is None else [source]
+    spaces = {data.states for data in candidates if data.num_states == size}
+    numbers = tuple(map(str, range(size)))
+    return StateSpace(
+        chain.states or (spaces.pop() if len(spaces) == 1 else numbers), chain.classes
+    )
+
+
+def site_axes(problem: Problem) -> dict[str, xr.Coordinates]:
+    """Return the dimensions and labels of each parameter and deterministic site."""
+
+    def read(trace: Trace) -> dict[str, xr.Coordinates]:
+        by_argument = _axes_of_arguments(problem, trace)
+        found: dict[str, xr.Coordinates] = {}
+        used: dict[str, Sequence[Any]] = {}
+        for name, site in trace.items():
+            if site["type"] == "deterministic" or (
+                site["type"] == "sample" and not site["is_observed"]
+            ):
+                last = stated.get(name) or by_argument.get(id(site["value"]), {})
+                found[name] = _coordinates(
+                    site, last, used, set(map(stored_name, trace)) - _plates(trace)
+                )
+        return found
+
+    with _collecting() as stated:
+        return problem.inspect(read)
+
+
+def _plates(trace: Trace) -> set[str]:
+    return {stored_name(name) for name, site in trace.items() if site["type"] == "plate"}
+
+
+def _axes_of_arguments(problem: Problem, trace: Trace) -> dict[int, Axes]:
+    """Name the last axes of the very arrays that the model passes to its chains."""
+    axes: dict[int, Axes] = {}
+    for site in trace.values():
+        if (chain := chain_of(site)) is not None:
+            space = state_space(problem, chain, site["value"])
+            axes[id(chain.rates)] = {"from_state": space.names, "to_state": space.names}
+            axes[id(chain.branch_rates)] = {"node": None}
+            if chain.root is not None:
+                over_all = chain.root.shape[-1] == len(space.names)
+                axes[id(chain.root)] = (
+                    {"state": space.names} if over_all else {"observed_state": space.observed}
+                )
+    return axes
+
+
+def _coordinates(
+    site: Site, last: Axes, used: dict[str, Sequence[Any]], variables: set[str]
+) -> xr.Coordinates:
+    name, shape = stored_name(site["name"]), np.shape(site["value"])
+    axes: list[tuple[str, Sequence[Any] | None]]
+    axes = [(f"{name}_dim_{axis}", None) for axis in range(len(shape))]
+    if site["type"] == "sample":
+        for frame in site["cond_indep_stack"]:
+            axes[frame.dim - site["fn"].event_dim] = stored_name(frame.name), None
+    axes[len(axes) - len(last) :] = last.items()
+    labelled = [
+        (dimension, list(range(size) if labels is None else labels))
+        for (dimension, labels), size in zip(axes, shape, strict=False)
+    ]
+    if len(last) > len(shape) or tuple(len(labels) for _, labels in labelled) != shape:
+        raise DataError(f"label_axes({site['name']!r}, ...) does not fit the site's shape {shape}.")
+    coordinates = {}
+    for dimension, labels in labelled:
+        # One name cannot stand for two sets of labels, or for a variable too.
+        if (
+            dimension in variables | {"chain", "draw"}
+            or used.setdefault(dimension, labels) != labels
+        ):
+            dimension = f"{name}_{dimension}"
+        coordinates[dimension] = labels
+    return xr.Coordinates(coordinates)

@@ -1,0 +1,133 @@
+"""A model together with its tree and data, and what tracing it reveals."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+from numpyro import handlers
+from numpyro.distributions import (
+    Distribution,
+    ExpandedDistribution,
+    Independent,
+    MaskedDistribution,
+    Unit,
+)
+from numpyro.infer import init_to_uniform
+
+from phylo_ppl.data import Characters, DataError, Tree, match
+from phylo_ppl.data.arrays import Array
+from phylo_ppl.distributions import PhyloCTMC
+from phylo_ppl.distributions.checks import check_tree_type
+
+type ModelFunction = Callable[[Tree, Any], Any]
+type Site = dict[str, Any]
+type Trace = Mapping[str, Site]
+
+
+def is_characters(value: object) -> bool:
+    """Say whether a part of the data is `Characters`, at which a walk over the data stops."""
+    return isinstance(value, Characters)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A model with the tree and the data that it is called on."""
+
+    model: ModelFunction
+    tree: Tree
+    data: Any
+
+    @classmethod
+    def checked(cls, model: ModelFunction, tree: Tree, data: Any) -> "Problem":
+        """Check the arguments, and put all characters in the order of the tree's tips."""
+        if not callable(model):
+            raise TypeError(f"model must be a function model(tree, data), not {model!r}.")
+        check_tree_type(tree)
+
+        def align(part: Any) -> Any:
+            if is_characters(part):
+                return match(tree, part)[1]
+            if not isinstance(part, np.ndarray | jax.Array | np.generic | int | float):
+                raise TypeError(
+                    f"data must be Characters, arrays, or a dict, list or tuple of them, but it "
+                    f"holds a {type(part).__name__}. Get characters from read_characters(path), "
+                    "Characters.from_dict or Characters.from_pandas."
+                )
+            return np.asarray(part)
+
+        return cls(model, tree, jax.tree.map(align, data, is_leaf=is_characters))
+
+    @cached_property
+    def arrays(self) -> list[Array]:
+        """The arrays of the tree and the data. Compiled code takes these as arguments."""
+        return jax.device_put(jax.tree.leaves((self.tree, self.data)))
+
+    def bind(self, arrays: list[Array] | None = None) -> Callable[[], Any]:
+        """Return the model as a function of no arguments, on traced `arrays` or on its own."""
+        arguments = self.tree, self.data
+        if arrays is not None:
+            arguments = jax.tree.unflatten(jax.tree.structure(arguments), arrays)
+        return lambda: self.model(*arguments)
+
+    def inspect[T](self, read: Callable[[Trace], T]) -> T:
+        """Read facts off a trace in which the tree and data are concrete, but no parameter is.
+
+        So the distributions check their inputs, and nothing is compiled.
+        """
+        found: list[T] = []
+
+        def run(key: Array) -> None:
+            seeded = handlers.seed(self.bind(), key)
+            trace = handlers.trace(
+                handlers.substitute(seeded, substitute_fn=_any_value)
+            ).get_trace()
+            for site in trace.values():
+                if (chain := chain_of(site)) is not None and site["is_observed"]:
+                    chain.as_tips(site["value"])
+            found.append(read(trace))
+
+        jax.eval_shape(run, jax.eval_shape(jax.random.key, 0))
+        return found[0]
+
+
+def _any_value(site: Site) -> Array | None:
+    if chain_of(site) is not None and not site["is_observed"]:
+        raise DataError(f"The site {site['name']!r} has no data. Pass obs=data.tips(tree).")
+    return init_to_uniform(site) if site["value"] is None else None
+
+
+def is_latent(site: Site) -> bool:
+    """Say whether a site is a parameter to infer."""
+    return site["type"] == "sample" and not site["is_observed"]
+
+
+def is_data(site: Site) -> bool:
+    """Say whether a site is part of the likelihood. A `numpyro.factor` is not."""
+    observed = site["type"] == "sample" and site["is_observed"]
+    return observed and not isinstance(unwrap(site["fn"])[0], Unit)
+
+
+def unwrap(distribution: Distribution) -> tuple[Distribution, Array]:
+    """Return what `plate`, `mask` and `to_event` wrap, and the mask over its batch axes."""
+    mask: Array = np.True_
+    while isinstance(distribution, ExpandedDistribution | Independent | MaskedDistribution):
+        if isinstance(distribution, MaskedDistribution):
+            mask = mask & distribution._mask
+        elif isinstance(distribution, Independent):
+            mask = mask[(..., *[None] * distribution.reinterpreted_batch_ndims)]
+        distribution = distribution.base_dist
+    return distribution, mask
+
+
+def chain_of(site: Site) -> PhyloCTMC | None:
+    """Return a site's `PhyloCTMC`, if it has one."""
+    base = unwrap(site["fn"])[0] if site["type"] == "sample" else None
+    return base if isinstance(base, PhyloCTMC) else None
+
+
+def stored_name(site_name: str) -> str:
+    """Return a site's name in the posterior. NumPyro's `scope` adds "/", which netCDF bans."""
+    return site_name.replace("/", ".")

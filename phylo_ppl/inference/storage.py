@@ -1,0 +1,76 @@
+"""The tree and data inside a fit, and the fit on disk."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from phylo_ppl.data import Characters, DataError, Tree
+from phylo_ppl.io.files import FilePath, replacing
+
+FORMAT_VERSION = 1
+
+
+def input_groups(tree: Tree, data: Any) -> dict[str, xr.Dataset]:
+    """Return the groups of a `DataTree` that hold a fit's tree and data."""
+    return {"tree": tree.to_xarray(), **_data_groups("data", data)}
+
+
+def _data_groups(path: str, data: Any) -> dict[str, xr.Dataset]:
+    if isinstance(data, Characters):
+        return {path: data.to_xarray().assign_attrs(holds="characters")}
+    if isinstance(data, np.ndarray):
+        dimensions = [f"axis_{axis}" for axis in range(data.ndim)]
+        return {path: xr.Dataset({"values": (dimensions, data)}, attrs={"holds": "array"})}
+    if data is None:
+        return {path: xr.Dataset(attrs={"holds": "nothing"})}
+    is_dict = type(data) is dict and all(isinstance(key, str) for key in data)
+    if not is_dict and type(data) not in (list, tuple):
+        raise TypeError(
+            f"data holds a {type(data).__name__}, which cannot be saved with the fit. Use a list, "
+            "a tuple, or a dict whose keys are strings."
+        )
+    groups = {path: xr.Dataset(attrs={"holds": type(data).__name__})}
+    for position, (key, part) in enumerate(data.items() if is_dict else enumerate(data)):
+        groups |= _data_groups(f"{path}/part_{position}", part)
+        groups[f"{path}/part_{position}"].attrs["key"] = str(key)
+    return groups
+
+
+def _read_data(group: xr.DataTree) -> Any:
+    match group.attrs["holds"]:
+        case "characters":
+            return Characters.from_xarray(group.to_dataset())
+        case "array":
+            return group["values"].values
+        case "nothing":
+            return None
+    parts = [group.children[f"part_{position}"] for position in range(len(group.children))]
+    if group.attrs["holds"] == "dict":
+        return {part.attrs["key"]: _read_data(part) for part in parts}
+    return {"list": list, "tuple": tuple}[group.attrs["holds"]](map(_read_data, parts))
+
+
+def inputs_of(idata: xr.DataTree) -> tuple[Tree, Any]:
+    """Return the tree and the data that a fit was made from."""
+    if not isinstance(idata, xr.DataTree) or not {"tree", "data"} <= set(idata.children):
+        raise DataError(
+            "These draws do not carry their tree and data, as a whole result of phylo_ppl.fit "
+            "does. Pass tree= and data= too."
+        )
+    return Tree.from_xarray(idata.children["tree"].to_dataset()), _read_data(idata.children["data"])
+
+
+def save(idata: xr.DataTree, path: FilePath) -> None:
+    """Write a fit, with its tree and data, as netCDF. An interrupted write loses nothing."""
+    with replacing(path) as temporary:
+        idata.to_netcdf(temporary, engine="h5netcdf")
+
+
+def load(path: FilePath) -> xr.DataTree:
+    """Read a saved fit into memory."""
+    idata = xr.load_datatree(Path(path).expanduser(), engine="h5netcdf")
+    if idata.attrs.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
+        raise DataError(f"{path} was written by a newer phylo_ppl. Upgrade to read it.")
+    return idata

@@ -1,0 +1,147 @@
+"""Default priors that scale with the tree, can be printed, and are replaced one at a time."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+
+from phylo_ppl.data import Characters, DataError, Tree
+from phylo_ppl.data.arrays import Array, is_traced
+from phylo_ppl.data.errors import unknown_name
+from phylo_ppl.inference.labels import label_axes
+from phylo_ppl.inference.problem import Problem, Trace, is_latent, unwrap
+
+type Prior = dist.Distribution | Callable[[Tree], dist.Distribution]
+type Sampler = Callable[..., Array]
+"""``sample(site, **axes)`` draws a site from its prior, with one value for each label."""
+
+
+def rate_scale(tree: Tree) -> Array:
+    """Return the geometric mean of two rates: one change on the tree, and one on each branch."""
+    if not is_traced(tree.branch_lengths):
+        tree.require_branch_lengths()
+        if tree.length == 0:
+            raise DataError("Every branch has length 0, so rates cannot be estimated.")
+    return math.sqrt(tree.num_nodes - 1) / tree.length
+
+
+@dataclass(frozen=True)
+class Default:
+    """A default prior, as a function of the tree and of the site's length, and in words."""
+
+    build: Callable[[Tree, int], dist.Distribution]
+    text: str
+    is_rate: bool = True
+
+
+RATE = Default(
+    lambda tree, _: dist.LogNormal(jnp.log(rate_scale(tree)), math.log(10)),
+    "LogNormal(median = sqrt(branches) / tree length, sd = ln 10)",
+)
+SPREAD = Default(lambda *_: dist.HalfCauchy(1.0), "HalfCauchy(scale = 1)")
+FREQUENCIES = Default(lambda _, size: dist.Dirichlet(np.ones(size)), "flat Dirichlet", False)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Model:
+    """A ready-made NumPyro model. Call it as ``model(tree, data)``; print it to see its priors."""
+
+    title: str
+    body: Callable[[Tree, Characters, Sampler], None]
+    defaults: Mapping[str, Default]
+    replaced: Mapping[str, Prior]
+
+    def __post_init__(self) -> None:
+        for site, prior in self.replaced.items():
+            if site not in self.defaults:
+                raise unknown_name("site in priors=", site, list(self.defaults))
+            if isinstance(prior, type) or not callable(prior):
+                raise TypeError(
+                    f"priors[{site!r}] must be a NumPyro distribution, such as "
+                    "dist.Exponential(10.0), or a function from the tree to one."
+                )
+
+    def __call__(self, tree: Tree, data: Characters) -> None:
+        if not isinstance(data, Characters):
+            raise TypeError(
+                f"This model's data must be Characters, not {type(data).__name__}. Get them from "
+                "read_characters(path), Characters.from_dict or Characters.from_pandas."
+            )
+        sampled = set()
+
+        def sample(site: str, **axes: Sequence[str]) -> Array:
+            sampled.add(site)
+            label_axes(site, **axes)
+            return numpyro.sample(site, self._prior(site, tree, tuple(map(len, axes.values()))))
+
+        self.body(tree, data, sample)
+        for site in self.replaced.keys() - sampled:
+            raise DataError(
+                f"priors= names {site!r}, which this model does not have for data of "
+                f"{data.num_states} states. Its sites are {', '.join(sorted(sampled))}."
+            )
+
+    def _prior(self, site: str, tree: Tree, shape: tuple[int, ...]) -> dist.Distribution:
+        default = self.defaults[site]
+        prior = (
+            self.replaced[site] if site in self.replaced else default.build(tree, math.prod(shape))
+        )
+        if not isinstance(prior, dist.Distribution):
+            prior = prior(tree)
+        if prior.shape() != shape and (prior.event_shape or prior.batch_shape not in ((), (1,))):
+            raise DataError(
+                f"priors[{site!r}] has shape {prior.shape()}, but the site has {shape}."
+            )
+        lowest = getattr(prior.support, "lower_bound", -np.inf)
+        if (
+            default.is_rate
+            and not prior.event_shape
+            and not is_traced(lowest)
+            and np.any(lowest < 0)
+        ):
+            raise DataError(
+                f"priors[{site!r}] allows negative values. Use a distribution on positive numbers, "
+                "such as LogNormal, Exponential or HalfNormal."
+            )
+        if not default.is_rate and prior.support is not dist.constraints.simplex:
+            raise DataError(f"priors[{site!r}] must be over probabilities, as Dirichlet is.")
+        return prior if prior.event_shape else prior.expand(shape).to_event()
+
+    def priors(self, tree: Tree, data: Characters) -> dict[str, str]:
+        """Return each site's prior as text, with the numbers that it has on this tree."""
+        trace = numpyro.handlers.trace(numpyro.handlers.substitute(self, substitute_fn=_feasible))
+        sites: Trace = trace.get_trace(tree, Problem.checked(self, tree, data).data)
+        return {name: describe(site["fn"]) for name, site in sites.items() if is_latent(site)}
+
+    def __repr__(self) -> str:
+        lines = [self.title]
+        for site, default in self.defaults.items():
+            prior = self.replaced.get(site)
+            if isinstance(prior, dist.Distribution):
+                lines.append(f"  {site} ~ {describe(prior)}")
+            else:
+                lines.append(f"  {site} ~ {'a function of the tree' if prior else default.text}")
+        return "\n".join(lines)
+
+
+def _feasible(site: dict[str, Any]) -> Array | None:
+    return (
+        site["fn"].support.feasible_like(np.zeros(site["fn"].shape())) if is_latent(site) else None
+    )
+
+
+def describe(distribution: dist.Distribution) -> str:
+    """Write a distribution with its parameters, as in ``Exponential(rate=174.8)``."""
+    base = unwrap(distribution)[0]
+
+    def number(value: Array) -> str:
+        formats: Any = {"all": "{:.4g}".format}
+        return np.array2string(np.asarray(value), separator=", ", formatter=formats, threshold=12)
+
+    arguments = ", ".join(f"{name}={number(value)}" for name, value in base.get_args().items())
+    return f"{type(base).__name__}({arguments})"
