@@ -7,9 +7,9 @@ import xarray as xr
 from jax import Array
 
 from phylo_ppl.analyses.draws import Draws
-from phylo_ppl.analyses.labelling import Hidden, fold_states, node_coords, shown_space
 from phylo_ppl.analyses.posterior import ChainPosterior
 from phylo_ppl.data import Tree
+from phylo_ppl.data.labelling import Hidden, fold_states, node_coords, shown_space
 from phylo_ppl.inference.problem import ModelFunction
 from phylo_ppl.kernels.process import Process, marginals
 

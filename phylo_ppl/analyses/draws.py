@@ -8,7 +8,7 @@ import xarray as xr
 from numpyro.infer import MCMC
 
 from phylo_ppl.data import DataError
-from phylo_ppl.inference.fitting import check_count
+from phylo_ppl.data.errors import check_count
 from phylo_ppl.inference.problem import stored_name
 
 type Draws = xr.DataTree | xr.Dataset | MCMC | Mapping[str, Any]

@@ -14,9 +14,10 @@ from numpyro import handlers
 from phylo_ppl.analyses.draws import Draws, read_draws
 from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.errors import list_some, unknown_name
+from phylo_ppl.data.labelling import StateSpace
 from phylo_ppl.inference.compilation import Program
 from phylo_ppl.inference.failures import explain_failure
-from phylo_ppl.inference.labels import StateSpace, source_of, state_space
+from phylo_ppl.inference.labels import source_of, state_space
 from phylo_ppl.inference.parallel import Report, in_threads, progress
 from phylo_ppl.inference.problem import (
     ModelFunction,

@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from phylo_ppl.data.names import fold_name
 
 _LONGEST_QUOTE = 60
@@ -80,3 +82,9 @@ def check_choice(argument: str, value: object, choices: Sequence[object]) -> Non
     if value not in choices:
         listed = ", ".join(map(repr, choices))
         raise DataError(f"{argument}={value!r} is not understood. Choose from {listed}.")
+
+
+def check_count(name: str, value: object, least: int) -> None:
+    """Refuse anything but a whole number of at least `least`."""
+    if not isinstance(value, int | np.integer) or not least <= value < 2**63:
+        raise DataError(f"{name}={value!r} must be a whole number, at least {least}.")

@@ -17,6 +17,9 @@ MAX_TABLE_CELLS = 50_000_000
 MAX_MATRIX_ENTRIES = 500_000_000
 """Characters x taxa x states of a data set; each entry takes 8 bytes."""
 
+MAX_MAP_EVENTS = 100_000_000
+"""The changes of state in a set of stochastic maps; each takes about 20 bytes."""
+
 
 def enforce(limit: str, size: int, what: str) -> None:
     """Refuse a size above the limit of that name; `what` says what was counted."""

@@ -12,6 +12,7 @@ import numpy as np
 import xarray as xr
 
 from phylo_ppl.data import DataError, Tree
+from phylo_ppl.data.errors import check_count
 from phylo_ppl.inference import nuts
 from phylo_ppl.inference.diagnostics import ConvergenceWarning, convergence_problems
 from phylo_ppl.inference.labels import site_axes
@@ -127,12 +128,6 @@ def fit(
 def describe_model(model: ModelFunction) -> str:
     """Return a function's name, or how a ready-made model prints."""
     return getattr(model, "__name__", None) or str(model)
-
-
-def check_count(name: str, value: object, least: int) -> None:
-    """Refuse anything but a whole number of at least `least`."""
-    if not isinstance(value, int | np.integer) or not least <= value < 2**63:
-        raise DataError(f"{name}={value!r} must be a whole number, at least {least}.")
 
 
 def chosen_seed(seed: int | None) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,6 +11,7 @@ import xarray as xr
 
 from phylo_ppl.data import Characters, DataError
 from phylo_ppl.data.arrays import Array, is_traced
+from phylo_ppl.data.labelling import StateSpace
 from phylo_ppl.distributions import PhyloCTMC
 from phylo_ppl.inference.problem import Problem, Site, Trace, chain_of, is_characters, stored_name
 
@@ -44,31 +45,6 @@ def _collecting() -> Iterator[dict[str, Axes]]:
         yield stated
     finally:
         _stated.reset(token)
-
-
-class StateSpace(NamedTuple):
-    """The names of a chain's states, indexed by ``observed + states x class``."""
-
-    observed: tuple[str, ...]
-    classes: tuple[str, ...]
-
-    @property
-    def names(self) -> list[str]:
-        """One name for each state of the chain."""
-        if len(self.classes) == 1:
-            return list(self.observed)
-        return [f"{state} ({name})" for name in self.classes for state in self.observed]
-
-    def coords(self, dimension: str = "state") -> dict[str, Any]:
-        """Return xarray coordinates for a dimension over the chain's states."""
-        if len(self.classes) == 1:
-            return {dimension: self.names}
-        prefix = dimension.removesuffix("state")
-        return {
-            dimension: self.names,
-            f"{prefix}observed_state": (dimension, list(self.observed) * len(self.classes)),
-            f"{prefix}rate_class": (dimension, np.repeat(self.classes, len(self.observed))),
-        }
 
 
 def source_of(problem: Problem, tips: Array) -> Characters | None:

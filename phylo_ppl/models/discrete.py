@@ -9,10 +9,10 @@ from numpy.typing import ArrayLike
 
 from phylo_ppl.data import Characters, DataError, Tree
 from phylo_ppl.data.arrays import Array
-from phylo_ppl.data.errors import check_choice
+from phylo_ppl.data.errors import check_choice, check_count
+from phylo_ppl.data.labelling import StateSpace
 from phylo_ppl.distributions import HiddenRates, Mk, PhyloCTMC, rates
-from phylo_ppl.inference.fitting import check_count
-from phylo_ppl.inference.labels import StateSpace, label_axes
+from phylo_ppl.inference.labels import label_axes
 from phylo_ppl.models.priors import FREQUENCIES, RATE, SPREAD, Default, Model, Prior, Sampler
 
 _ROOTS = ("flat", "stationary", "fitzjohn", "estimated")
