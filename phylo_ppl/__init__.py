@@ -26,6 +26,7 @@ from phylo_ppl.io import (
     write_tree,
     write_trees,
 )
+from phylo_ppl.simulation import simulate_tree
 
 __all__ = [
     "Characters",
@@ -53,6 +54,7 @@ __all__ = [
     "read_tree",
     "read_trees",
     "save",
+    "simulate_tree",
     "write_characters",
     "write_tree",
     "write_trees",

@@ -1,0 +1,52 @@
+"""Errors for bad arguments of the birth-death processes."""
+
+from typing import Any
+
+import numpy as np
+
+from phylo_ppl.data.arrays import Array, is_traced, on_common_backend
+from phylo_ppl.data.errors import DataError, count
+from phylo_ppl.distributions.checks import as_floats, check_rate
+from phylo_ppl.kernels.skyline import Skyline
+
+
+def check_sampling_fraction(fraction: Array, values: bool = True) -> None:
+    """Refuse a fraction that is not above 0 and at most 1."""
+    if values and not is_traced(fraction) and not np.all((fraction > 0) & (fraction <= 1)):
+        raise DataError(
+            f"sampling_fraction is {np.asarray(fraction).tolist()}, but must be above 0 and at "
+            "most 1: the species in the tree divided by the living species of the clade."
+        )
+
+
+def as_skyline(
+    speciation: Any, extinction: Any, shift_ages: Any, sampling_fraction: Any, values: bool = True
+) -> Skyline:
+    """Check the arguments, and give both rates a last axis over the intervals."""
+    backend, shift_ages = on_common_backend(as_floats(shift_ages))
+    shift_ages = backend.atleast_1d(shift_ages)
+    in_order = is_traced(shift_ages) or np.all(np.diff(shift_ages, prepend=0) >= 0)
+    if values and not in_order:
+        raise DataError(
+            f"shift_ages is {shift_ages.tolist()}, but must be ages before the present in rising "
+            "order. Rates are listed in the same order: the youngest interval first."
+        )
+    fraction = as_floats(sampling_fraction)
+    check_sampling_fraction(fraction, values)
+    size = shift_ages.shape[-1] + 1
+    rates = [
+        _by_interval(as_floats(rate), name, size, values)
+        for name, rate in [("speciation", speciation), ("extinction", extinction)]
+    ]
+    return Skyline(rates[0], rates[1], shift_ages, fraction)
+
+
+def _by_interval(rate: Array, name: str, size: int, values: bool) -> Array:
+    if rate.shape[-1:] not in [(), (1,), (size,)]:
+        raise DataError(
+            f"{name} has {rate.shape[-1]} rates, but with {count(size - 1, 'shift')} in "
+            f"shift_ages there must be {size}: one for each interval, youngest first."
+        )
+    check_rate(rate, name, values)
+    backend, rate = on_common_backend(rate)
+    return backend.broadcast_to(rate, (*rate.shape[:-1], size))
