@@ -68,7 +68,7 @@ class PhyloCTMC(Distribution):
     0.901
     """
 
-    arg_constraints: ClassVar[dict[str, Any]] = {  # type: ignore[misc]
+    arg_constraints: ClassVar[dict[str, Any]] = {
         "rates": constraints.dependent(is_discrete=False, event_dim=2)
     }
     support = _TipLikelihoods()

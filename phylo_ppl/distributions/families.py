@@ -89,4 +89,4 @@ class HiddenRates(PhyloCTMC):
 
 def _checks_values(options: dict[str, Any]) -> bool:
     chosen = options.get("validate_args")
-    return PhyloCTMC._validate_args if chosen is None else chosen
+    return getattr(PhyloCTMC, "_validate_args", True) if chosen is None else chosen

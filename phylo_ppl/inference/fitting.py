@@ -105,7 +105,8 @@ def fit(
         "model": describe_model(model),
         "sampler": "NUTS",
         "seed": seed,
-        **settings._replace(dense_mass=int(dense_mass))._asdict(),
+        **settings._asdict(),
+        "dense_mass": int(dense_mass),
         "seconds": time.perf_counter() - began,
         **{f"{package}_version": version(package) for package in ("phylo_ppl", "numpyro", "jax")},
     }

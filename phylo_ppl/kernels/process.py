@@ -43,7 +43,7 @@ class Group(NamedTuple):
     transitions: Array
     tips: Array
     root: Array
-    index: Array
+    position: Array
     """The group's position among the groups."""
 
 
@@ -79,12 +79,12 @@ def map_groups(function: Callable[[Group], Any], process: Process, tips: Array) 
         return jnp.moveaxis(array, range(len(shape)), order)
 
     def one_group(arrays: tuple[Array, ...]) -> Any:
-        rates, times, tips, root, index = arrays
+        rates, times, tips, root, position = arrays
         if process.equal_rates:
             transitions = memoryless_matrices(jnp.full(num_states, rates[0, -1]), times)
         else:
             transitions = transition_matrices(rates, times)
-        return function(Group(process.parent, rates, times, transitions, tips, root, index))
+        return function(Group(process.parent, rates, times, transitions, tips, root, position))
 
     arrays = (
         by_group(process.rates, 2),
@@ -181,7 +181,7 @@ def simulate(key: Array, process: Process, shape: tuple[int, ...]) -> Array:
 
     def of_group(group: Group) -> tuple[Array, Array]:
         no_data = jnp.zeros((len(group.parent), *group.root.shape))
-        group_key = jax.random.fold_in(key, group.index)
+        group_key = jax.random.fold_in(key, group.position)
         states = draw_node_states(group_key, group.parent, group.transitions, group.root, no_data)
         return states[: shape[-2]], group.root.sum(0) > 0
 

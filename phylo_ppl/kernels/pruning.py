@@ -159,9 +159,12 @@ def _log_likelihood_and_residuals(*arguments: Array) -> tuple[Array, tuple]:
     return value, (*arguments, fast)
 
 
-log_likelihood.defvjp(
-    _log_likelihood_and_residuals, lambda saved, weights: (None, *_backward(*saved, weights))
-)
+def _log_likelihood_cotangents(residuals: tuple, weights: Array) -> tuple:
+    parent, transitions, tips, root, fast = residuals
+    return None, *_backward(parent, transitions, tips, root, fast, weights)
+
+
+log_likelihood.defvjp(_log_likelihood_and_residuals, _log_likelihood_cotangents)
 
 
 @one_at_a_time

@@ -9,7 +9,7 @@ until it fits and its matrix is squared back, which only that branch pays for.
 import functools
 import itertools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -97,7 +97,7 @@ def _expand(generator: Array, times: Array) -> _Series:
     ticks = clock * times * power_of_two(-halvings)
     share = ticks / reach
 
-    def next_term(term: tuple[Array, Array], order: Array) -> tuple:
+    def next_term(term: tuple[Array, Array], order: Any) -> tuple[Any, tuple[Array, Array]]:
         power, weight = term
         return (matmul(power, jumps) * (reach / order), weight * share), term
 
@@ -144,7 +144,7 @@ def _generator_cotangent(series: _Series, cotangents: Array) -> Array:
         _, transposed = lax.fori_loop(0, read(series.halvings, branch), double, state)
         return write(cotangents, branch, transposed.T)
 
-    def previous_term(state: tuple[Array, Array], term: tuple[Array, Array, Array]) -> tuple:
+    def previous_term(state: tuple[Array, Array], term: Any) -> tuple[tuple[Array, Array], None]:
         (later, total), (own, previous_power, order) = state, term
         current = (own + later) * (reach / order)
         return (matmul(current, series.jumps.T), total + matmul(previous_power.T, current)), None

@@ -119,7 +119,7 @@ def hidden_rates(
         )
         numpyro.sample("trait", chain, obs=data.tips(tree))
 
-    defaults = {}
+    defaults: dict[str, Default] = {}
     for site in ("rate_gain", "rate_loss", "rate"):
         defaults |= {f"{site}_median": RATE, f"{site}_sd": SPREAD}
     defaults |= {"switch_slow_fast": RATE, "switch_fast_slow": RATE} | _root_prior(root)
@@ -171,7 +171,7 @@ def _transitions(index: np.ndarray, states: Sequence[str]) -> list[str]:
     def name(number: int) -> str:
         changes = [
             f"{states[start]} {'<->' if index[end, start] == number else '->'} {states[end]}"
-            for start, end in np.argwhere(index == number)
+            for start, end in np.argwhere(index == number).tolist()
             if start < end or index[end, start] != number
         ]
         return (
