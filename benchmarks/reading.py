@@ -6,15 +6,12 @@ Each reading runs in a process of its own, so that its peak memory can be measur
 not timed. Times are CPU seconds, and memory is the peak above that of the idle process.
 """
 
-import multiprocessing
 import random
-import resource
-import sys
 import tempfile
 import time
 from pathlib import Path
 
-MEGABYTE = 2**20 if sys.platform == "darwin" else 2**10  # in the units of ru_maxrss
+from harness import in_new_process, peak_megabytes
 
 
 def random_newick(labels, rng):
@@ -66,20 +63,15 @@ def read_once(program, path):
     warm_up = path.with_name("small.newick")
     warm_up.write_text(one_tree(10))
     read(warm_up)
-    idle = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    idle = peak_megabytes()
     start = time.process_time()
     read(path)
     seconds = time.process_time() - start
-    return seconds, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - idle) / MEGABYTE
+    return seconds, peak_megabytes() - idle
 
 
 def save(make, size, path):
     path.write_text(make(size))
-
-
-def in_new_process(function, *arguments):
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(function, arguments)
 
 
 def main():
