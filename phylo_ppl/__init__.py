@@ -10,6 +10,7 @@ from phylo_ppl.data import Characters, DataError, Tree, match
 from phylo_ppl.distributions import HiddenRates, Mk, PhyloCTMC, rates
 from phylo_ppl.inference import (
     ConvergenceWarning,
+    GibbsNUTS,
     convergence_problems,
     fit,
     inputs_of,
@@ -32,6 +33,7 @@ __all__ = [
     "Characters",
     "ConvergenceWarning",
     "DataError",
+    "GibbsNUTS",
     "HiddenRates",
     "Mk",
     "PhyloCTMC",

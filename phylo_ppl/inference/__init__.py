@@ -2,11 +2,13 @@
 
 from phylo_ppl.inference.diagnostics import ConvergenceWarning, convergence_problems
 from phylo_ppl.inference.fitting import fit
+from phylo_ppl.inference.gibbs_nuts import GibbsNUTS
 from phylo_ppl.inference.labels import label_axes
 from phylo_ppl.inference.storage import inputs_of, load, save
 
 __all__ = [
     "ConvergenceWarning",
+    "GibbsNUTS",
     "convergence_problems",
     "fit",
     "inputs_of",

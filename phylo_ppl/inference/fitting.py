@@ -3,6 +3,7 @@
 import secrets
 import time
 import warnings
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
@@ -12,12 +13,13 @@ import numpy as np
 import xarray as xr
 
 from phylo_ppl.data import DataError, Tree
-from phylo_ppl.data.errors import check_count
-from phylo_ppl.inference import nuts
+from phylo_ppl.data.errors import check_count, unknown_name
+from phylo_ppl.inference import chains
 from phylo_ppl.inference.diagnostics import ConvergenceWarning, convergence_problems
+from phylo_ppl.inference.kernel import Settings
 from phylo_ppl.inference.labels import site_axes
 from phylo_ppl.inference.parallel import Report, in_threads, progress
-from phylo_ppl.inference.problem import ModelFunction, Problem, stored_name
+from phylo_ppl.inference.problem import ModelFunction, Problem, Trace, is_latent, stored_name
 from phylo_ppl.inference.storage import FORMAT_VERSION, input_groups
 
 # A dense mass matrix learns correlations, but needs more warm-up as the parameters grow.
@@ -37,8 +39,11 @@ def fit(
     target_accept_prob: float = 0.8,
     max_tree_depth: int = 10,
     dense_mass: bool | None = None,
+    init_values: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
 ) -> xr.DataTree:
-    """Sample a model's posterior with NUTS, running the chains side by side.
+    """Sample a model's posterior, running the chains side by side.
+
+    NUTS samples the continuous sites. Discrete sites, such as rate shifts, get moves of their own.
 
     Parameters
     ----------
@@ -55,6 +60,9 @@ def fit(
     progress_bar : bool
     target_accept_prob, max_tree_depth, dense_mass
         As for `numpyro.infer.NUTS`. The mass matrix is dense by default up to 20 parameters.
+    init_values : dict or list of dict, optional
+        The first values of any sites, for all chains or for each. By default they are dispersed
+        as the prior is.
 
     Returns
     -------
@@ -81,29 +89,30 @@ def fit(
     inputs = input_groups(problem.tree, problem.data)
     axes = site_axes(problem)
     _check_site_names(list(axes))
+    given = _first_values(problem, init_values, num_chains)
 
     began = time.perf_counter()
     with progress("compiling", num_chains * (num_warmup + num_samples), progress_bar) as bar:
-        density = nuts.Density.of(problem)
+        density = chains.Density.of(problem)
         if dense_mass is None:
             dense_mass = 1 < density.size <= _MOST_FOR_DENSE_MASS
-        settings = nuts.Settings(num_warmup, target_accept_prob, max_tree_depth, dense_mass)
-        starts = nuts.start_chains(density, settings, seed, num_chains)
+        settings = Settings(num_warmup, target_accept_prob, max_tree_depth, dense_mass)
+        starts = chains.start_chains(density, settings, seed, given)
         bar.set_description("sampling")
         bar.reset()
 
         def run(start: Any, report: Report) -> Any:
-            return nuts.run_chain(density, settings, start, num_samples, report)
+            return chains.run_chain(density, settings, start, num_samples, report)
 
-        chains = list(in_threads(run, starts, bar))
-    values, stats = jax.tree.map(lambda *parts: np.stack(parts), *chains)
+        results = list(in_threads(run, starts, bar))
+    values, stats = jax.tree.map(lambda *parts: np.stack(parts), *results)
 
     draws = {"chain": np.arange(num_chains), "draw": np.arange(num_samples)}
     made = {
         "created_at": datetime.now(UTC).isoformat(),
         "format_version": FORMAT_VERSION,
         "model": describe_model(model),
-        "sampler": "NUTS",
+        "sampler": " + ".join(dict.fromkeys([*(type(m).__name__ for m in density.moves), "NUTS"])),
         "seed": seed,
         **settings._asdict(),
         "dense_mass": int(dense_mass),
@@ -137,6 +146,31 @@ def chosen_seed(seed: int | None) -> int:
         return secrets.randbits(31)
     check_count("seed", seed, 0)
     return int(seed)
+
+
+def _first_values(problem: Problem, init_values: Any, num_chains: int) -> list[dict[str, Any]]:
+    if init_values is None:
+        return [{}] * num_chains
+    each = [init_values] * num_chains if isinstance(init_values, Mapping) else list(init_values)
+    if len(each) != num_chains:
+        raise DataError(f"init_values has {len(each)} entries for {num_chains} chains.")
+
+    def read(trace: Trace) -> dict[str, Any]:
+        return {n: jax.typeof(site["value"]) for n, site in trace.items() if is_latent(site)}
+
+    sites = problem.inspect(read)
+
+    def checked(name: str, value: Any) -> np.ndarray:
+        if name not in sites:
+            raise unknown_name("parameter in init_values", name, list(sites))
+        if np.shape(value) not in ((), sites[name].shape):
+            raise DataError(
+                f"init_values[{name!r}] has shape {np.shape(value)}, but the site has "
+                f"{sites[name].shape}."
+            )
+        return np.asarray(value, sites[name].dtype)
+
+    return [{name: checked(name, value) for name, value in one.items()} for one in each]
 
 
 def _check_site_names(names: list[str]) -> None:

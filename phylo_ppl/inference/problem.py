@@ -81,9 +81,7 @@ class Problem:
 
         def run(key: Array) -> None:
             seeded = handlers.seed(self.bind(), key)
-            trace = handlers.trace(
-                handlers.substitute(seeded, substitute_fn=_any_value)
-            ).get_trace()
+            trace = handlers.trace(handlers.substitute(seeded, substitute_fn=any_value)).get_trace()
             for site in trace.values():
                 if (chain := chain_of(site)) is not None and site["is_observed"]:
                     chain.as_tips(site["value"])
@@ -93,7 +91,8 @@ class Problem:
         return found[0]
 
 
-def _any_value(site: Site) -> Array | None:
+def any_value(site: Site) -> Array | None:
+    """Give a latent site some value in its support, for a trace that is only read for shapes."""
     if chain_of(site) is not None and not site["is_observed"]:
         raise DataError(f"The site {site['name']!r} has no data. Pass obs=data.tips(tree).")
     return init_to_uniform(site) if site["value"] is None else None

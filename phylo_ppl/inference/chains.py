@@ -1,0 +1,194 @@
+"""Chains of the sampler, each driven from one compiled loop."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from phylo_ppl.inference import kernel
+from phylo_ppl.inference.compilation import Program
+from phylo_ppl.inference.failures import explain_failure
+from phylo_ppl.inference.kernel import Settings, State
+from phylo_ppl.inference.moves import Move, plan
+from phylo_ppl.inference.problem import Problem, Trace
+from phylo_ppl.inference.target import Point, Target
+from phylo_ppl.kernels.loops import write
+
+_MOST_DRAWS_A_CALL = 250
+_BYTES_A_CALL = 2**23
+_SECONDS_A_CALL = 0.1
+_ATTEMPTS = 100
+
+
+@dataclass(frozen=True)
+class Density:
+    """A problem's posterior, as a static argument of `jax.jit`. Equal if the programs are."""
+
+    problem: Problem = field(compare=False)
+    shapes: dict[str, tuple[int, ...]] = field(compare=False)
+    moves: tuple[Move, ...]
+    program: Program | None = None
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Density":
+        """Trace a model."""
+
+        def read(trace: Trace) -> tuple[Density, dict[str, Any]]:
+            density = cls(problem, *plan(trace))
+            values = {move.site: jnp.asarray(trace[move.site]["value"]) for move in density.moves}
+            return density, {n: np.zeros(v.shape, v.dtype) for n, v in values.items()}
+
+        def everything(point: Point, arrays: list[Array]) -> tuple:
+            target = density.target(arrays)
+            prior = target.without_data().potential(point)
+            return target.potential(point), prior, target.values(point)
+
+        density, others = problem.inspect(read)
+        example = Point(np.zeros(density.size), others)  # type: ignore[arg-type]
+        return replace(density, program=Program(everything, example, problem.arrays))
+
+    @property
+    def size(self) -> int:
+        """The number of free parameters that NUTS samples."""
+        return self.target().size
+
+    def target(self, arrays: list[Array] | None = None) -> Target:
+        """Return the posterior on traced `arrays`, or on the problem's own."""
+        return Target(self.problem.bind(arrays), self.shapes, [move.site for move in self.moves])
+
+
+@jax.jit(static_argnums=(0, 1))
+def _try_start(
+    density: Density,
+    settings: Settings,
+    arrays: list[Array],
+    given: Mapping[str, Array],
+    seed: int,
+    chain: int,
+    attempt: int,
+) -> State:
+    target = density.target(arrays)
+
+    def keys(chain: int) -> Array:
+        chain_key = jax.random.fold_in(jax.random.key(seed), chain)
+        return jax.random.split(jax.random.fold_in(chain_key, attempt), 3)
+
+    prior_key, box_key, key = keys(chain)
+    point = target.guess(prior_key, given)
+    if density.moves:
+        # Such models often have several modes. Chains start in pairs, on opposite sides of the
+        # prior's centre, so that chance cannot put them all on one side.
+        opposite = 2 * target.guess(box_key, given, 101).position
+        opposite -= target.guess(keys(chain ^ 1)[0], given).position
+        point = point._replace(position=jnp.where(chain % 2, opposite, point.position))
+    # Draws from a very vague prior may all be useless; NumPyro's default start comes second.
+    in_box = jax.random.uniform(box_key, (target.size,), minval=-2, maxval=2)
+    if not given:
+        point = point._replace(position=jnp.where(attempt < _ATTEMPTS // 2, point.position, in_box))
+    return kernel.initialize(key, target, density.moves, settings, point)
+
+
+@jax.jit(static_argnums=(0, 1))
+def _advance(
+    density: Density,
+    settings: Settings,
+    arrays: list[Array],
+    state: State,
+    count: int,
+    power: Array | None,
+) -> tuple[State, Any]:
+    posterior = density.target(arrays)
+    target = posterior.tempered(power)
+
+    @jax.jit
+    def iterate(state: State) -> tuple[State, Any]:
+        state, stats = kernel.step(target, density.moves, settings, state)
+        lp = stats["lp"] if power is None else -posterior.potential(state.point)
+        stats["total_log_likelihood"] = lp + posterior.without_data().potential(state.point)
+        return state, (posterior.values(state.point), stats)
+
+    def draw(index: Array, carry: tuple[State, Any]) -> tuple[State, Any]:
+        state, record = iterate(carry[0])
+        return state, jax.tree.map(lambda all, new: write(all, index, new), carry[1], record)
+
+    if power is not None:
+        state = kernel.refresh(target, state)
+    record = jax.eval_shape(iterate, state)[1]
+    room = _room(density)
+    empty = jax.tree.map(lambda one: jnp.zeros((room, *one.shape), one.dtype), record)
+    return lax.fori_loop(0, count, draw, (state, empty))
+
+
+def _room(density: Density) -> int:
+    """Return the most draws that one call of `_advance` may make."""
+    assert density.program is not None
+    size = sum(one.size * one.dtype.itemsize for one in jax.tree.leaves(density.program.outputs))
+    return int(np.clip(_BYTES_A_CALL // size, 1, _MOST_DRAWS_A_CALL))
+
+
+def start_chains(
+    density: Density,
+    settings: Settings,
+    seed: int,
+    given: Sequence[Mapping[str, Array]],
+    power: float | None = None,
+) -> list[State]:
+    """Compile the sampler, and return a first state of finite density for each chain.
+
+    `given` has, for each chain, the first values of any sites. Pass any `power` to compile for
+    chains that `run_chain` will temper.
+    """
+    arrays = density.problem.arrays
+
+    def start(chain: int) -> State:
+        for attempt in range(_ATTEMPTS):
+            state = _try_start(density, settings, arrays, given[chain], seed, chain, attempt)
+            if np.isfinite(state.nuts.potential_energy) and np.isfinite(state.nuts.z_grad).all():
+                return state
+        values = jax.jit(lambda point: density.target(arrays).values(point))(state.point)
+        raise explain_failure(density.problem, values)
+
+    states = [start(chain) for chain in range(len(given))]
+    # Otherwise each chain's thread would compile the loop for itself.
+    _advance(density, settings, arrays, states[0], 0, power)
+    return states
+
+
+def run_chain(
+    density: Density,
+    settings: Settings,
+    state: State,
+    num_samples: int,
+    report: Callable[[int], object],
+    power: float | None = None,
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """Return a chain's draws and sample stats. `report` hears of each batch of iterations.
+
+    With a `power`, the likelihood is raised to it; all powers share one compilation.
+    """
+    kept = []
+    room = _room(density)
+    count = min(10, room)
+    arrays = density.problem.arrays
+    for remaining, keep in ((settings.num_warmup, False), (num_samples, True)):
+        while remaining:
+            count = min(count, remaining)
+            began = time.perf_counter()
+            state, records = _advance(density, settings, arrays, state, count, power)
+            records = jax.device_get(records)
+            if keep:
+                kept.append(jax.tree.map(lambda array, n=count: array[:n].copy(), records))
+            remaining -= count
+            report(count)
+            # The draws do not depend on how they are batched, so the clock may decide that.
+            pace = _SECONDS_A_CALL / (time.perf_counter() - began)
+            count = int(np.clip(count * pace, 1, room))
+    values, stats = jax.tree.map(lambda *parts: np.concatenate(parts), *kept)
+    stats["tree_depth"] = np.frexp(stats["n_steps"])[1]
+    stats["reached_max_treedepth"] = stats["n_steps"] >= 2**settings.max_tree_depth - 1
+    return values, stats
