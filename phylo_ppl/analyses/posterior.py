@@ -85,8 +85,13 @@ class ChainPosterior:
         """The number of draws in all chains together."""
         return len(self.draws["chain"]) * len(self.draws["draw"])
 
-    def map(self, function: PerDraw, description: str, progress_bar: bool) -> Iterator[Any]:
-        """Yield a function's results for one batch of draws after another, as NumPy arrays."""
+    def map(
+        self, function: PerDraw, description: str, progress_bar: bool, offset: int = 0
+    ) -> Iterator[Any]:
+        """Yield a function's results for one batch of draws after another, as NumPy arrays.
+
+        `offset` is added to the positions that it gets: a seed, which needs no new compilation.
+        """
 
         def of_draw(values: dict[str, Array], index: Array, arrays: list[Array]) -> Any:
             model = handlers.substitute(self.problem.bind(arrays), data=values)
@@ -105,7 +110,7 @@ class ChainPosterior:
         def run(first: int, report: Report) -> Any:
             count = min(size, self.num_draws - first)
             indices = np.minimum(first + np.arange(size), self.num_draws - 1)
-            results = _run_batch(program, self._values_at(indices), indices, count, arrays)
+            results = _run_batch(program, self._values_at(indices), indices + offset, count, arrays)
             report(count)
             return jax.tree.map(lambda array: np.asarray(array)[:count], results)
 

@@ -3,7 +3,7 @@
 import gzip
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from os import PathLike, fspath
 from pathlib import Path
@@ -96,10 +96,9 @@ def replacing(path: FilePath) -> Iterator[Path]:
         Path(folder, path.name).replace(path)
 
 
-def write_text(path: FilePath, text: str) -> None:
-    """Save text as UTF-8, compressed if the name ends in `.gz`."""
-    content = text.encode()
-    with replacing(path) as temporary:
-        temporary.write_bytes(
-            gzip.compress(content, mtime=0) if temporary.suffix == ".gz" else content
-        )
+def write_text(path: FilePath, text: str | Iterable[str]) -> None:
+    """Save text, or its parts in turn, as UTF-8; compressed if the name ends in `.gz`."""
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        is_gzip = temporary.suffix == ".gz"
+        with gzip.GzipFile("", "wb", 6, file, mtime=0) if is_gzip else file as stream:
+            stream.writelines(map(str.encode, [text] if isinstance(text, str) else text))

@@ -1,7 +1,7 @@
 """Reading trees."""
 
 from dataclasses import replace
-from typing import TypedDict, Unpack
+from typing import TypedDict
 
 from phylo_ppl.data.errors import DataError, count, line_at
 from phylo_ppl.data.lengths import NegativeLengths
@@ -68,13 +68,13 @@ def read_tree(
         rooted=rooted, missing_lengths=missing_lengths, negative_lengths=negative_lengths
     )
     with errors_in(path):
-        found = _find_trees(path, unfinished, encoding)
+        found = find_trees(path, unfinished, encoding)
         if index is not None and not (isinstance(index, int) and -len(found) <= index < len(found)):
             raise DataError(f"index={index!r}, but the file has {count(len(found), 'tree')}.")
-        tree = _build(found[index or 0], **repairs)
+        tree = build_tree(found[index or 0], **repairs)
         # MrBayes writes its consensus twice, with and without support values.
         for other in found[1:] if index is None else ():
-            if _build(other, **repairs) != tree:
+            if build_tree(other, **repairs) != tree:
                 raise DataError(
                     f"The file holds {len(found):,} trees. Choose one with index=0 (or another "
                     "position), or get them all with read_trees.",
@@ -113,23 +113,29 @@ def read_trees(
     >>> [float(tree.height) for tree in read_trees(path, burnin=0.25, thin=2)]
     [2.0, 4.0]
     """
-    if not (burnin >= 0 and (burnin < 1 or isinstance(burnin, int))):
-        raise DataError(f"burnin={burnin!r} must be a number of trees, or a fraction below 1.")
-    if not isinstance(thin, int) or thin < 1:
-        raise DataError(f"thin={thin!r} must be a whole number from 1 up.")
     repairs = _Repairs(
         rooted=rooted, missing_lengths=missing_lengths, negative_lengths=negative_lengths
     )
     with errors_in(path):
-        found = _find_trees(path, unfinished, encoding)
-        # Rounded first, since 0.29 * 100 is just under 29.
-        skipped = int(round(burnin * len(found), 6) if burnin < 1 else burnin)
-        if skipped >= len(found):
-            raise DataError(f"burnin={burnin} leaves none of the {count(len(found), 'tree')}.")
-        return [_build(tree, **repairs) for tree in found[skipped::thin]]
+        found = thinned(find_trees(path, unfinished, encoding), burnin, thin)
+        return [build_tree(tree, **repairs) for tree in found]
 
 
-def _find_trees(path: FilePath, unfinished: bool, encoding: str | None) -> list[TreeText]:
+def thinned(found: list[TreeText], burnin: int | float, thin: int) -> list[TreeText]:
+    """Return what is left of a file's trees. The arguments are those of `read_trees`."""
+    if not (burnin >= 0 and (burnin < 1 or isinstance(burnin, int))):
+        raise DataError(f"burnin={burnin!r} must be a number of trees, or a fraction below 1.")
+    if not isinstance(thin, int) or thin < 1:
+        raise DataError(f"thin={thin!r} must be a whole number from 1 up.")
+    # Rounded first, since 0.29 * 100 is just under 29.
+    skipped = int(round(burnin * len(found), 6) if burnin < 1 else burnin)
+    if skipped >= len(found):
+        raise DataError(f"burnin={burnin} leaves none of the {count(len(found), 'tree')}.")
+    return found[skipped::thin]
+
+
+def find_trees(path: FilePath, unfinished: bool, encoding: str | None) -> list[TreeText]:
+    """Locate the trees of a file in any format, without parsing them."""
     text = decode(read_bytes(path), encoding)
     if "(" not in text:
         raise _no_tree(text)
@@ -151,13 +157,19 @@ def _no_tree(text: str) -> DataError:
     )
 
 
-def _build(source: TreeText, **repairs: Unpack[_Repairs]) -> Tree:
+def build_tree(
+    source: TreeText,
+    rooted: bool | None = None,
+    missing_lengths: float | None = None,
+    negative_lengths: NegativeLengths = "error",
+) -> Tree:
+    """Parse one tree, so that an error has its line."""
     try:
         nodes = source.parse()
         return Tree.from_nodes(
-            nodes if repairs["rooted"] is None else replace(nodes, rooted=repairs["rooted"]),
-            missing_lengths=repairs["missing_lengths"],
-            negative_lengths=repairs["negative_lengths"],
+            nodes if rooted is None else replace(nodes, rooted=rooted),
+            missing_lengths=missing_lengths,
+            negative_lengths=negative_lengths,
         )
     except DataError as error:
         error.line = error.line or source.line

@@ -47,17 +47,22 @@ def write_trees(
     trees: Iterable[Tree], path: FilePath, *, format: Literal["newick", "nexus"] | None = None
 ) -> None:
     """Save several trees in one file. The other parameters are those of `write_tree`."""
-    check_choice("format", format, [None, "newick", "nexus"])
     trees = list(trees)
     if not trees:
         raise DataError("There are no trees to write.")
     newicks = [tree.to_newick() for tree in trees]
-    named_as_nexus = not _NEXUS_SUFFIXES.isdisjoint(map(str.lower, Path(path).suffixes))
-    if format == "nexus" or (format is None and named_as_nexus):
+    if wants_nexus(path, format):
         taxa = sorted(set().union(*(tree.tip_names for tree in trees)))
         write_text(path, format_nexus_trees(taxa, newicks, [tree.name for tree in trees]))
     else:
         write_text(path, "".join(newick + "\n" for newick in newicks))
+
+
+def wants_nexus(path: FilePath, format: Literal["newick", "nexus"] | None) -> bool:
+    """Say whether trees go to a file as NEXUS: by `format`, or else by the file's name."""
+    check_choice("format", format, [None, "newick", "nexus"])
+    named_as_nexus = not _NEXUS_SUFFIXES.isdisjoint(map(str.lower, Path(path).suffixes))
+    return named_as_nexus if format is None else format == "nexus"
 
 
 def format_nexus_trees(
@@ -70,7 +75,7 @@ def format_nexus_trees(
             zip(newicks, names or [""] * len(newicks), strict=True), 1
         )
     ]
-    return _heading(taxa) + _block("TREES", commands)
+    return nexus_heading(taxa) + _block("TREES", commands)
 
 
 def write_characters(data: Characters, path: FilePath) -> None:
@@ -103,7 +108,7 @@ def write_characters(data: Characters, path: FilePath) -> None:
         + "".join(f"\n    {_label(taxon)} {''.join(cells)}" for taxon, *cells in rows)
         + "\n  ",
     ]
-    text = _heading(data.taxa) + _block("CHARACTERS", commands)
+    text = nexus_heading(data.taxa) + _block("CHARACTERS", commands)
     write_text(path, text + _block("SETS", _sets(data)) + _block("ASSUMPTIONS", _assumptions(data)))
 
 
@@ -112,7 +117,8 @@ def _label(name: str) -> str:
     return "'_'" if name == "_" else quote_label(name)
 
 
-def _heading(taxa: Sequence[str]) -> str:
+def nexus_heading(taxa: Sequence[str]) -> str:
+    """Return the start of a NEXUS file, with its TAXA block."""
     labels = "".join(f"\n    {quote_label(taxon)}" for taxon in taxa)
     return "#NEXUS\n" + _block("TAXA", [f"DIMENSIONS NTAX={len(taxa)}", f"TAXLABELS{labels}\n  "])
 

@@ -116,7 +116,9 @@ def _root_weights(process: Process) -> Array:
     return jnp.full(num_states, 1 / num_states)
 
 
-def _is_valid(process: Process, tips: Array) -> Array:
+def is_valid(process: Process, tips: Array) -> Array:
+    """Mark the batch elements whose arguments are all finite and not negative."""
+
     def usable(array: Array, axes: int | tuple[int, int]) -> Array:
         return ((array >= 0) & (array < jnp.inf)).all(axes)
 
@@ -151,7 +153,7 @@ def log_likelihood(process: Process, tips: Array) -> Array:
             return _fitzjohn_log_likelihood(group)
         return pruning.log_likelihood(group.parent, group.transitions, group.tips, group.root)
 
-    return jnp.where(_is_valid(process, tips), map_groups(of_group, process, tips), -jnp.inf)
+    return jnp.where(is_valid(process, tips), map_groups(of_group, process, tips), -jnp.inf)
 
 
 def root_given_data(process: Process, group: Group) -> Array:
@@ -172,7 +174,7 @@ def marginals(process: Process, tips: Array) -> Array:
 
     probabilities = map_groups(of_group, process, tips)
     probabilities /= probabilities.sum(-1, keepdims=True)
-    return jnp.where(_is_valid(process, tips)[..., None, None], probabilities, jnp.nan)
+    return jnp.where(is_valid(process, tips)[..., None, None], probabilities, jnp.nan)
 
 
 @jax.jit(static_argnames="shape")
@@ -188,4 +190,4 @@ def simulate(key: Array, process: Process, shape: tuple[int, ...]) -> Array:
     missing = jnp.ones(shape)
     states, has_root = map_groups(of_group, process, missing)
     tips = jax.nn.one_hot(states % shape[-1], shape[-1])
-    return jnp.where((has_root & _is_valid(process, missing))[..., None, None], tips, jnp.nan)
+    return jnp.where((has_root & is_valid(process, missing))[..., None, None], tips, jnp.nan)

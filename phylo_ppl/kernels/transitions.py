@@ -60,7 +60,7 @@ def transition_matrices(rates: Array, times: Array) -> Array:
     """
     if len(rates) == 2:
         return memoryless_matrices(jnp.stack([rates[1, 0], rates[0, 1]]), times)
-    return _exponentials(generator(rates), times)
+    return exponentials(generator(rates), times)
 
 
 class _Series(NamedTuple):
@@ -161,7 +161,8 @@ def _generator_cotangent(series: _Series, cotangents: Array) -> Array:
 
 
 @jax.custom_vjp
-def _exponentials(generator: Array, times: Array) -> Array:
+def exponentials(generator: Array, times: Array) -> Array:
+    """Return ``exp(Q t)`` for each time, differentiable by every entry of Q on its own."""
     return _forward(generator, times)[0]
 
 
@@ -176,4 +177,4 @@ def _exponentials_cotangents(residuals: tuple, cotangents: Array) -> tuple[Array
     return _generator_cotangent(series, cotangents), (slopes * cotangents).sum((1, 2))
 
 
-_exponentials.defvjp(_exponentials_and_residuals, _exponentials_cotangents)
+exponentials.defvjp(_exponentials_and_residuals, _exponentials_cotangents)

@@ -1,0 +1,47 @@
+"""The part of a tree that a summary covers, and sums along the tree without a loop over nodes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from phylo_ppl.data import DataError, Tree
+
+type Clade = int | str | Sequence[str] | None
+"""A node index, or the names of tips whose common ancestor is meant; None for the whole tree."""
+
+
+def _ancestor(tree: Tree, clade: Clade) -> int:
+    if clade is None:
+        return tree.root
+    if isinstance(clade, str):
+        return tree.mrca(clade)
+    return tree.mrca(*clade) if isinstance(clade, Sequence) or np.ndim(clade) else clade
+
+
+def clade_nodes(tree: Tree, clade: Clade) -> np.ndarray:
+    """Mark the ancestor of a clade and its descendants."""
+    return tree.clade_mask(_ancestor(tree, clade))
+
+
+def clade_branches(tree: Tree, clade: Clade, stem: bool) -> np.ndarray:
+    """Mark the nodes whose branches belong to a clade, with or without the one that leads to it."""
+    included = clade_nodes(tree, clade)
+    included[_ancestor(tree, clade)] = stem
+    included[tree.root] = False
+    if not included.any():
+        raise DataError("A tip has no branch but its stem. Pass stem=True, or name two tips.")
+    return included
+
+
+def sum_above(tree: Tree, values: np.ndarray) -> np.ndarray:
+    """Add up a first axis over each node and its ancestors."""
+    steps = np.zeros((tree.num_nodes + 1, *values.shape[1:]), values.dtype)
+    steps[tree.preorder] = values
+    np.subtract.at(steps, tree.preorder + tree.subtree_size, values)
+    return np.cumsum(steps, axis=0)[tree.preorder]
+
+
+def sum_below(tree: Tree, values: np.ndarray) -> np.ndarray:
+    """Add up a first axis over the descendants of each node."""
+    passed = np.cumsum(values[np.argsort(tree.preorder)], axis=0)
+    return passed[tree.preorder + tree.subtree_size - 1] - passed[tree.preorder]

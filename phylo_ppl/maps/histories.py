@@ -1,0 +1,224 @@
+"""A set of histories on one tree: what they are made of, and how to pick among them."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from phylo_ppl.data import DataError, Tree
+from phylo_ppl.data.errors import count, list_some, unknown_name
+from phylo_ppl.data.labelling import Hidden, StateSpace, shown_space
+from phylo_ppl.maps.clades import sum_above
+from phylo_ppl.maps.events import Events, tally
+
+# Branch lengths that differ by less between the maps differ by rounding.
+_SAME_LENGTH = 1e-12
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Histories:
+    """The part of `StochasticMaps` that holds the maps. It does not know how they were drawn."""
+
+    tree: Tree
+    space: StateSpace
+    root_states: np.ndarray
+    events: Events
+    draws: dict[str, np.ndarray]
+    batch: dict[str, list[Any]]
+    branch_lengths: np.ndarray | None
+
+    @classmethod
+    def from_events(
+        cls,
+        tree: Tree,
+        space: StateSpace,
+        root_states: np.ndarray,
+        events: Events,
+        *,
+        draws: dict[str, np.ndarray] | None = None,
+        batch: dict[str, list[Any]] | None = None,
+        branch_lengths: np.ndarray | None = None,
+    ) -> Self:
+        """Put maps together from the state at each one's root and their changes.
+
+        Parameters
+        ----------
+        tree : Tree
+        space : StateSpace
+        root_states : int array
+            One for each history, with the characters of a map side by side.
+        events : Events
+        draws : dict, optional
+            The coordinates `chain` and `draw`. By default the maps are one chain.
+        batch : dict, optional
+            The dimension `character` with its labels, if a map has several.
+        branch_lengths : array, shape (nodes,) or (maps, nodes), optional
+            In place of the tree's.
+        """
+        batch = batch or {}
+        roots = np.asarray(root_states, np.int16).reshape(-1, math.prod(map(len, batch.values())))
+        if branch_lengths is not None:
+            rows = np.atleast_2d(branch_lengths)
+            varies = (np.ptp(rows, axis=0) > _SAME_LENGTH * rows[0]).any()
+            lengths = rows.mean(0) if varies else rows[0]
+            if not np.array_equal(lengths, tree.branch_lengths):
+                tree = tree.with_branch_lengths(lengths)
+            branch_lengths = rows if varies else None
+        draws = draws or {"chain": np.arange(1), "draw": np.arange(len(roots))}
+        return cls(tree, space, roots, events, draws, batch, branch_lengths)
+
+    @property
+    def num_maps(self) -> int:
+        """The number of maps in all chains together."""
+        return len(self.root_states)
+
+    @property
+    def num_characters(self) -> int:
+        """The number of histories in each map."""
+        return self.root_states.shape[1]
+
+    def sel(self, **labels: Any) -> Self:
+        """Return the maps of one character, as in ``maps.sel(character="diet")``."""
+        chosen = np.arange(self.num_characters).reshape([*map(len, self.batch.values())])
+        batch = dict(self.batch)
+        for dimension, label in labels.items():
+            if dimension not in batch:
+                raise DataError(f"These maps have no dimension {dimension!r} to choose from.")
+            axis, known = list(batch).index(dimension), batch.pop(dimension)
+            if label in known:
+                label = known.index(label)
+            elif not (isinstance(label, int | np.integer) and 0 <= label < len(known)):
+                raise unknown_name(dimension, label, list(map(str, known)))
+            chosen = chosen.take(label, axis)
+        chosen = chosen.ravel()
+        place = np.full(self.num_characters, -1)
+        place[chosen] = np.arange(len(chosen))
+        number, character = np.divmod(self.events.history, self.num_characters)
+        events = Events.of(number * len(chosen) + place[character], *self.events[1:])
+        return replace(
+            self,
+            root_states=self.root_states[:, chosen],
+            events=events.take(place[character] >= 0),
+            batch=batch,
+        )
+
+    def shown(self, hidden: Hidden) -> Self:
+        """Return the maps as they are ("show"), or over the observed states alone ("sum")."""
+        return self if shown_space(self.space, hidden) == self.space else self._observed
+
+    @cached_property
+    def _observed(self) -> Self:
+        size, events = len(self.space.observed), self.events
+        events = events._replace(source=events.source % size, target=events.target % size)
+        return replace(
+            self,
+            space=shown_space(self.space, "sum"),
+            root_states=self.root_states % size,
+            events=events.take(events.source != events.target),
+        )
+
+    def require_one_character(self) -> None:
+        """Raise an error if each map holds several characters."""
+        if self.num_characters > 1:
+            choice = ", ".join(f"{name}={labels[0]!r}" for name, labels in self.batch.items())
+            raise DataError(
+                f"These maps hold {self.num_characters} characters, and this is for one at a time. "
+                f"Choose one, as in maps.sel({choice})."
+            )
+
+    def lengths_of(self, index: int) -> np.ndarray:
+        """Return the branch lengths of one map."""
+        own = self.branch_lengths
+        return self.tree.branch_lengths if own is None else own[index]
+
+    def events_of(self, index: int) -> Events:
+        """Return the changes in one map."""
+        histories = np.array([index, index + 1], self.events.history.dtype) * self.num_characters
+        return self.events.take(slice(*np.searchsorted(self.events.history, histories)))
+
+    def states_of(self, index: int) -> np.ndarray:
+        """Return the state of each node in one map of one character."""
+        self.require_one_character()
+        events = self.events_of(index)
+        steps = tally((self.tree.num_nodes,), events.node, weights=events.target - events.source)
+        return sum_above(self.tree, steps.astype(int)) + self.root_states[index, 0]
+
+    def history(self, index: int = 0, *, hidden: Hidden = "show") -> pd.DataFrame:
+        """Return one map, with a row for each stretch of a branch in one state.
+
+        Parameters
+        ----------
+        index : int
+            Which map, counting through one chain after another.
+        hidden : {"show", "sum"}
+            Whether hidden classes are told apart, or summed out.
+
+        Returns
+        -------
+        pandas.DataFrame
+            `node` is the young end of the branch. `start` and `end` are times since the branch's
+            old end, so they run from 0 to its length. `state` is the name of the state.
+        """
+        if not (isinstance(index, int | np.integer) and -self.num_maps <= index < self.num_maps):
+            raise DataError(f"index={index!r}, but there are {count(self.num_maps, 'map')}.")
+        maps, index = self.shown(hidden), index % self.num_maps
+        events, branches = maps.events_of(index), np.arange(self.tree.root)
+        # Each change ends a stretch in its earlier state, and each node ends one in its own.
+        node = np.concatenate([events.node, branches])
+        order = np.argsort(node, kind="stable")
+        end = np.concatenate([events.position, np.ones(len(branches))])
+        state = np.concatenate([events.source, maps.states_of(index)[:-1]])
+        node = node[order]
+        return maps._segment_table(node, end[order] * self.lengths_of(index)[node], state[order])
+
+    def _segment_table(self, node: np.ndarray, end: np.ndarray, state: np.ndarray) -> pd.DataFrame:
+        start = np.where(np.diff(node, prepend=-1) == 0, np.roll(end, 1), 0.0)
+        names = pd.Categorical.from_codes(state, self.space.names)
+        return pd.DataFrame({"node": node, "start": start, "end": end, "state": names})
+
+    def to_xarray(self) -> xr.DataTree:
+        """Store the maps and their tree, ready for netCDF."""
+        leading = self.draws | self.batch
+        shape = [*map(len, leading.values())]
+        counts = np.bincount(self.events.history, minlength=self.root_states.size)
+        variables = {
+            "root_state": (list(leading), self.root_states.reshape(shape)),
+            "num_events": (list(leading), counts.reshape(shape)),
+            **{name: (["event"], getattr(self.events, name)) for name in Events._fields[1:]},
+        }
+        if self.branch_lengths is not None:
+            variables["branch_lengths"] = ["map", "branch"], self.branch_lengths
+        names = {
+            "observed_state": list(self.space.observed),
+            "rate_class": list(self.space.classes),
+        }
+        histories = xr.Dataset(variables, leading | names)
+        return xr.DataTree.from_dict({"histories": histories, "tree": self.tree.to_xarray()})
+
+    @classmethod
+    def from_xarray(cls, stored: xr.DataTree) -> Self:
+        """Rebuild the maps that `to_xarray` stored."""
+        own = stored.children["histories"].to_dataset()
+        counts = own["num_events"].values.ravel()
+        columns = (own[name].values for name in Events._fields[1:])
+        return cls.from_events(
+            Tree.from_xarray(stored.children["tree"].to_dataset()),
+            StateSpace(*(tuple(own[n].values.tolist()) for n in ("observed_state", "rate_class"))),
+            own["root_state"].values,
+            Events.of(np.repeat(np.arange(len(counts)), counts), *columns),
+            draws={name: own[name].values for name in ("chain", "draw")},
+            batch={str(name): own[name].values.tolist() for name in own["root_state"].dims[2:]},
+            branch_lengths=own["branch_lengths"].values if "branch_lengths" in own else None,
+        )
+
+    def __repr__(self) -> str:
+        each = len(self.events.node) / self.root_states.size
+        return (
+            f"{count(self.num_maps, 'stochastic map')} of {count(self.num_characters, 'character')}"
+            f" on {count(self.tree.num_tips, 'tip')}: {each:.3g} changes in a history on average\n"
+            f"  states: {list_some(self.space.names)}"
+        )
