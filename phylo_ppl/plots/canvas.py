@@ -1,0 +1,288 @@
+"""A tree laid out on Matplotlib axes, with all that surrounds its branches.
+
+Labels and keys get their room inside the axes, so a plot also fits one panel of a figure.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection, PolyCollection
+from matplotlib.ticker import MaxNLocator
+
+from phylo_ppl.data import Tree
+from phylo_ppl.data.errors import check_choice
+from phylo_ppl.plots.clades import GAP, CladeBar, Clades, clade_bars
+from phylo_ppl.plots.geometry import Fan, Placement, Rectangle
+from phylo_ppl.plots.keys import Key, size_in_points
+from phylo_ppl.plots.text import FONT_SIZE, INK, PLAIN, is_species, tip_label, widest
+
+type Layout = Literal["auto", "rectangular", "fan"]
+type TipLabels = bool | Iterable[str] | Mapping[str, str] | None
+
+_MOST_TIPS_UPRIGHT = 80
+_MOST_TIPS_NAMED = 320
+_SMALLEST_FONT = 3.5
+_BAND_WIDTH = 7.0
+_GRID = "#e9e9e9"
+
+
+class TreeOptions(TypedDict, total=False):
+    """The keywords that all plots of trees share; see `plot_tree`."""
+
+    ax: Axes | None
+    layout: Layout
+    tip_labels: TipLabels
+    clades: Clades | None
+    time_axis: bool | str
+    legend: bool
+    linewidth: float | None
+    ladderize: bool
+
+
+def new_axes(width: float, height: float, margins: Sequence[float] = (8, 8, 8, 8)) -> Axes:
+    """Make a figure around axes of a size in points, with margins left, bottom, right and top."""
+    left, bottom, right, top = margins
+    whole = np.array([left + width + right, bottom + height + top])
+    figure = plt.figure(figsize=tuple(whole / 72), layout="none")
+    return figure.add_axes(tuple(np.array([left, bottom, width, height]) / np.tile(whole, 2)))
+
+
+class Canvas:
+    """Axes that are ready for a tree's branches. `tip_marks` keeps room for a mark at each tip."""
+
+    def __init__(
+        self,
+        tree: Tree,
+        keys: Sequence[Key] = (),
+        tip_marks: bool = False,
+        *,
+        ax: Axes | None = None,
+        layout: Layout = "auto",
+        tip_labels: TipLabels = None,
+        clades: Clades | None = None,
+        time_axis: bool | str = True,
+        legend: bool = True,
+        linewidth: float | None = None,
+        ladderize: bool = True,
+    ) -> None:
+        check_choice("layout", layout, ("auto", "rectangular", "fan"))
+        self.tree = tree
+        self.places = Placement.of(tree, ladderize)
+        self.is_fan = layout == "fan" or (layout == "auto" and tree.num_tips > _MOST_TIPS_UPRIGHT)
+        self.shape = (Fan if self.is_fan else Rectangle)(
+            self.places.depths.max() or 1.0, tree.num_tips
+        )
+        labels = _chosen_labels(tree, tip_labels)
+        is_named = len(labels) == tree.num_tips and (
+            tip_labels is not None or tree.num_tips <= _MOST_TIPS_NAMED
+        )
+        self.ax = ax or self._new_axes(is_named)
+        self._size = size_in_points(self.ax)
+        corner = np.max([(0, 0), *(key(self.ax, not self.is_fan) for key in keys if legend)], 0)
+        self._reach = self._room(corner)
+
+        self.font_size = self._fitting_font(labels)
+        if tip_labels is None and (not is_named or self.font_size < _SMALLEST_FONT):
+            labels = {}
+        self._rim = self._mark_room(tip_marks, self._reach)
+        names_end = self._rim + widest(labels.values(), self.font_size) + (GAP if labels else 0)
+        bars = clade_bars(tree, self.places, clades or {}, self._row_height(self._reach))
+        outside = names_end + max((bar.outer_edge for bar in bars), default=0.0)
+        inside = max(self._reach - outside, 0.3 * self._reach)
+        self.row_height = self._row_height(inside)
+        self._set_limits(inside)
+
+        usual = np.clip(0.3 * self.row_height, 0.3, 2.4)
+        # Where tips are too close for solid lines, the deep branches are still drawn solid.
+        tapered = np.minimum(usual * self.places.clade_sizes**0.25, max(usual, 1.3))
+        self.linewidths = tapered if linewidth is None else np.full(tree.num_nodes, linewidth)
+        self._label_tips(labels, aligned=tip_marks and not self.has_room_at_tips)
+        for bar in bars:
+            self._label_clade(bar, names_end)
+        self._add_time_axis(time_axis if tree.has_branch_lengths else False)
+
+    def _new_axes(self, is_named: bool) -> Axes:
+        tips = self.tree.num_tips
+        if self.is_fan:
+            side = max(500, 230 + 2.0 * tips) if is_named else np.clip(400 + tips, 440, 680)
+            return new_axes(side, side, (8, 8, 8, 24))
+        rows = max(6.6 * tips, min(15 * tips, 520), 90) if is_named else min(90 + 6 * tips, 680)
+        return new_axes(500, rows + 44, (12, 38, 8, 24))
+
+    def _room(self, corner: np.ndarray) -> float:
+        """Return the points from the root to the edge, keeping clear of the keys in the corners."""
+        width, height = self._size
+        if not self.is_fan:
+            self._header = min(corner[1] + GAP, height / 2)
+            return width - 2 * GAP
+        radii = min(width, height) / 2 * np.linspace(1, 0.5, 100)
+        away = np.hypot(max(width / 2 - corner[0], 0), np.maximum(height - corner[1] - radii, 0))
+        return radii[np.argmax(away >= radii)] if (away >= radii).any() else radii[-1]
+
+    def _row_height(self, reach: Any) -> Any:
+        """Return the points between neighbouring tips, if they are `reach` points from the root."""
+        if self.is_fan:
+            return reach * np.radians(Fan.SWEEP) / self.tree.num_tips
+        return (self._size[1] - self._header) / (self.tree.num_tips + 0.5)
+
+    def _fitting_font(self, labels: Mapping[int, str]) -> float:
+        """Return the largest font in which labels neither touch nor crowd out the tree."""
+        rows = np.sort(self.places.rows[list(labels)])
+        closest = np.diff(rows).min(initial=self.tree.num_tips)
+        width = widest(labels.values(), FONT_SIZE) / FONT_SIZE
+        sizes = np.linspace(FONT_SIZE, 1, 81)
+        room = closest * self._row_height(self._reach - 3 * GAP - width * sizes)
+        fits = (sizes <= 0.92 * room) & (width * sizes <= 0.42 * self._reach)
+        if len(labels) < self.tree.num_tips:
+            fits |= sizes <= 6  # chosen labels must be legible even if two of them touch
+        return sizes[np.argmax(fits)] if fits.any() else sizes[-1]
+
+    def _mark_room(self, tip_marks: bool, reach: float) -> float:
+        spacing = self._row_height(0.6 * reach)
+        self.has_room_at_tips = spacing >= 3
+        self.tip_radius = min(0.46 * spacing, 4.5)
+        if not tip_marks:
+            return 3.0
+        return self.tip_radius + 3 if self.has_room_at_tips else _BAND_WIDTH + 5
+
+    def _set_limits(self, inside: float) -> None:
+        """Scale the axes so that the tree takes `inside` points from root to tips."""
+        width, height = self._size
+        if isinstance(self.shape, Fan):
+            self.point = (self.shape.height + self.shape.hub) / inside
+            below = max(self._reach, height / 2 if self._reach == width / 2 else 0)
+            self.ax.set_xlim(-width / 2 * self.point, width / 2 * self.point)
+            self.ax.set_ylim(-below * self.point, (height - below) * self.point)
+            self.ax.set_aspect("equal")
+        else:
+            self.point = self.shape.height / inside
+            start = self.shape.height + 2 * GAP * self.point
+            self.ax.set_xlim(start, start - width * self.point)
+            self.ax.set_ylim(self.tree.num_tips - 0.25, -0.75 - self._header / self.row_height)
+        self.ax.set(xticks=[], yticks=[], facecolor="none")
+        self.ax.spines[:].set_visible(False)
+        self.ax.grid(False)
+
+    def _outward_text(self, text: str, depth: float, row: float, **style: Any) -> None:
+        angle = float(self.shape.direction(row))
+        is_flipped = 90 < angle < 270
+        style |= {"rotation": angle - 180 * is_flipped, "ha": "right" if is_flipped else "left"}
+        self._text(text, self.shape.points(depth, row), va="center_baseline", **style)
+
+    def _text(self, text: str, point: Any, **style: Any) -> None:
+        defaults = {"color": INK, "fontsize": FONT_SIZE, "rotation_mode": "anchor", **PLAIN}
+        self.ax.text(point[0], point[1], text, in_layout=False, **(defaults | style))
+
+    def _label_tips(self, labels: Mapping[int, str], aligned: bool) -> None:
+        for tip, label in labels.items():
+            depth = self.shape.height if aligned else self.places.depths[tip]
+            font = {"fontsize": self.font_size, "style": "italic" if is_species(label) else None}
+            self._outward_text(label, depth + self._rim * self.point, self.places.rows[tip], **font)
+
+    def _label_clade(self, bar: CladeBar, names_end: float) -> None:
+        depth = self.shape.height + (names_end + bar.offset) * self.point
+        overhang = 0.5 - min(0.4, 1.2 / self.row_height)
+        self._add_crossings([depth], bar.first_row - overhang, bar.last_row + overhang, INK, 1.4)
+        middle = (bar.first_row + bar.last_row) / 2
+        if not bar.lengthwise:
+            self._outward_text(bar.name, depth + GAP * self.point, middle)
+            return
+        angle = float(self.shape.direction(middle))
+        point = self.shape.points(depth + (GAP + FONT_SIZE / 2) * self.point, middle)
+        self._text(bar.name, point, rotation=angle % 180 - 90, ha="center", va="center")
+
+    def _add_crossings(
+        self, depths: Any, start: float, end: float, color: str, width: float
+    ) -> None:
+        lines = self.shape.crossings(*np.broadcast_arrays(depths, start, end))
+        self.add(LineCollection(lines, colors=color, linewidths=width, zorder=0.5))
+
+    def _add_time_axis(self, time_axis: bool | str) -> None:
+        if time_axis is False:
+            return
+        usual = "Time before present" if self.tree.is_ultrametric else "Distance from the last tip"
+        title = usual if time_axis is True else time_axis
+        height = self.shape.height
+        most = int(np.clip(height / self.point / 42, 2, 8))
+        ticks = np.asarray(MaxNLocator(most, steps=[1, 2, 2.5, 5, 10]).tick_values(0, height))
+        ages = ticks[(ticks >= 0) & (ticks <= height * (1 + 1e-9))]
+        labels = [f"{age:.6g}" for age in ages]
+        self._add_crossings(height - ages, -0.5, self.tree.num_tips - 0.5, _GRID, 0.6)
+        if isinstance(self.shape, Rectangle):
+            self.ax.spines["bottom"].set(visible=True, bounds=(0, height), color=INK, linewidth=0.7)
+            self.ax.set_xticks(ages, labels)
+            self.ax.tick_params(labelsize=FONT_SIZE - 1, colors=INK, width=0.7, length=3)
+            middle = (2 * GAP + height / self.point / 2) / self._size[0]
+            self.ax.set_xlabel(title, x=middle, fontsize=FONT_SIZE, color=INK, **PLAIN)
+            return
+        rim = self.shape.hub + height
+        lines = [[(rim - age, 0), (rim - age, -3 * self.point)] for age in ages]
+        self.add(LineCollection([[(rim - height, 0), (rim, 0)], *lines], colors=INK, lw=0.7))
+        for age, label in zip(ages, labels, strict=True):
+            self._text(label, (rim - age, -5 * self.point), ha="center", va="top", fontsize=7)
+        room = self._reach - rim / self.point
+        if room > 0.6 * widest([title], 7):
+            title = title if room > widest([title], 7) + 10 else "\n".join(title.rsplit(" ", 1))
+            self._text(title, (rim + 10 * self.point, -5 * self.point), va="top", fontsize=7)
+        else:
+            self._text(title, (rim, -16 * self.point), ha="right", va="top", fontsize=7)
+
+    def add(self, collection: Any) -> None:
+        """Add a collection without letting it change the limits."""
+        collection.set(clip_on=False, in_layout=False)
+        self.ax.add_collection(collection, autolim=False)
+
+    def node_points(self, nodes: np.ndarray) -> np.ndarray:
+        """Return the data coordinates of nodes."""
+        return self.shape.points(self.places.depths[nodes], self.places.rows[nodes])
+
+    def paint_branches(self, colors: np.ndarray) -> None:
+        """Draw the branch above each node in one colour. The root's is ignored."""
+        nodes = np.arange(self.tree.root)
+        lengths = self.places.depths[nodes] - self.places.depths[self.tree.parent[nodes]]
+        self.paint_segments(nodes, np.zeros(len(nodes)), lengths, colors[nodes])
+
+    def paint_segments(
+        self, nodes: np.ndarray, starts: np.ndarray, ends: np.ndarray, colors: np.ndarray
+    ) -> None:
+        """Draw stretches of branches, measured from the old end of the branch above each node."""
+        order = np.lexsort((starts, nodes))
+        order = order[nodes[order] != self.tree.root]
+        nodes, starts, ends, colors = nodes[order], starts[order], ends[order], colors[order]
+        # Neighbours that look alike are joined, which keeps large figures quick and small.
+        is_first = np.diff(nodes, prepend=-1) != 0
+        changes = np.diff(np.round(colors * 64), axis=0, prepend=-1).any(1)
+        runs = np.flatnonzero(is_first | changes)
+        parent, depths, rows = np.asarray(self.tree.parent), self.places.depths, self.places.rows
+        spans = np.column_stack([starts[runs], ends[np.append(runs[1:], len(nodes)) - 1]])
+        nodes, colors, is_first = nodes[runs], colors[runs], is_first[runs]
+        lines = self.shape.points(depths[parent[nodes], None] + spans, rows[nodes, None])
+
+        # At a polytomy the links overlap, so the longest go underneath.
+        firsts = np.flatnonzero(is_first)
+        firsts = firsts[np.argsort(-np.abs(rows[nodes] - rows[parent[nodes]])[firsts])]
+        child, above = nodes[firsts], parent[nodes[firsts]]
+        links = self.shape.crossings(depths[above], rows[above], rows[child])
+        style: dict[str, Any] = {"capstyle": "projecting", "joinstyle": "round", "snap": False}
+        for gid, paths, which in [("links", links, firsts), ("branches", list(lines), slice(None))]:
+            widths = self.linewidths[nodes[which]]
+            self.add(LineCollection(paths, colors=colors[which], lw=widths, gid=gid, **style))
+
+    def paint_band(self, colors: np.ndarray) -> None:
+        """Show a colour for each tip in a band around the tree."""
+        rows = self.places.rows[: self.tree.num_tips, None] + [-0.5, -0.5, 0.5, 0.5]
+        depths = self.shape.height + self.point * (2 + _BAND_WIDTH * np.array([0, 1, 1, 0]))
+        cells = list(self.shape.points(depths, rows))
+        self.add(PolyCollection(cells, color=colors, linewidths=0.15, snap=False, gid="tips"))
+
+
+def _chosen_labels(tree: Tree, tip_labels: TipLabels) -> dict[int, str]:
+    if tip_labels is None or isinstance(tip_labels, bool):
+        return {} if tip_labels is False else dict(enumerate(map(tip_label, tree.tip_names)))
+    if isinstance(tip_labels, Mapping):
+        return {tree.tip_index(name): str(label) for name, label in tip_labels.items()}
+    tips = map(tree.tip_index, [tip_labels] if isinstance(tip_labels, str) else tip_labels)
+    return {tip: tip_label(tree.tip_names[tip]) for tip in tips}

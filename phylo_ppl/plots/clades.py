@@ -1,0 +1,52 @@
+"""Named bars beside the clades of a tree."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from phylo_ppl.data import Tree
+from phylo_ppl.plots.geometry import Placement
+from phylo_ppl.plots.text import FONT_SIZE, widest
+
+type Clades = Mapping[str, int | str | Sequence[str]]
+
+GAP = 5.0
+
+
+@dataclass(frozen=True)
+class CladeBar:
+    """A bar over a range of rows, and its name."""
+
+    name: str
+    first_row: float
+    last_row: float
+    offset: float
+    """The distance in points from the innermost bars."""
+    lengthwise: bool
+    """Whether the name runs along the bar, which it does if it fits."""
+
+    @property
+    def outer_edge(self) -> float:
+        """Where the name ends, in points from the innermost bars."""
+        across = 1.2 * FONT_SIZE if self.lengthwise else widest([self.name], FONT_SIZE)
+        return self.offset + GAP + across
+
+
+def clade_bars(tree: Tree, places: Placement, clades: Clades, row_height: float) -> list[CladeBar]:
+    """Arrange the bars so that each lies outside those of the clades within it."""
+    nodes = {str(name): _find_node(tree, clade) for name, clade in clades.items()}
+    bars: list[CladeBar] = []
+    for name, node in sorted(nodes.items(), key=lambda item: item[1]):
+        first, size = places.first_rows[node], places.clade_sizes[node]
+        inner = [bar.outer_edge + GAP for bar in bars if first <= bar.first_row < first + size]
+        fits = widest([name], FONT_SIZE) < size * row_height
+        bars.append(CladeBar(name, first, first + size - 1, max(inner, default=0.0), fits))
+    return bars
+
+
+def _find_node(tree: Tree, clade: int | str | Sequence[str]) -> int:
+    if isinstance(clade, int | np.integer):
+        tree.clade_mask(clade)  # refuses an index that is out of range
+        return int(clade)
+    return int(tree.mrca(*([clade] if isinstance(clade, str) else clade)))

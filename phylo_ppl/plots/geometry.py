@@ -1,0 +1,109 @@
+"""Where the nodes of a tree go, in rectangular and fan layouts.
+
+A place on a tree is a depth (the distance from the root) and a row (0 for the first tip).
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from phylo_ppl.data import Tree
+from phylo_ppl.data.topology import sum_from_root
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The depth and row of each node, and the rows that its tips take."""
+
+    depths: np.ndarray
+    rows: np.ndarray
+    first_rows: np.ndarray
+    clade_sizes: np.ndarray
+
+    @classmethod
+    def of(cls, tree: Tree, ladderize: bool) -> "Placement":
+        """Place each node midway between its outermost children."""
+        parent = np.asarray(tree.parent)
+        links = list(enumerate(parent[:-1].tolist()))
+        counts = [1] * tree.num_tips + [0] * (tree.num_nodes - tree.num_tips)
+        for node, above in links:
+            counts[above] += counts[node]
+        sizes = np.array(counts)
+
+        rank = sizes if ladderize else np.asarray(tree.preorder)
+        children = np.lexsort((rank[:-1], parent[:-1]))
+        passed = np.cumsum(sizes[children]) - sizes[children]
+        is_eldest = np.diff(parent[children], prepend=-1) != 0
+        offsets = np.zeros(tree.num_nodes)
+        offsets[children] = passed - np.maximum.accumulate(np.where(is_eldest, passed, 0))
+        first_rows = sum_from_root(parent, offsets)
+
+        low, high = (first_rows + sizes - 1).tolist(), first_rows.tolist()
+        for node, above in links:
+            row = (low[node] + high[node]) / 2
+            low[above], high[above] = min(low[above], row), max(high[above], row)
+        depths = np.asarray(tree.depths) if tree.has_branch_lengths else _cladogram(links)
+        return cls(depths, np.add(low, high) / 2, first_rows, sizes)
+
+
+def _cladogram(links: list[tuple[int, int]]) -> np.ndarray:
+    levels = [0.0] * (len(links) + 1)
+    for node, above in links:
+        levels[above] = max(levels[above], levels[node] + 1)
+    return levels[-1] - np.array(levels)
+
+
+@dataclass(frozen=True)
+class Rectangle:
+    """Ages along x and rows along y."""
+
+    height: float
+    num_rows: int
+
+    def points(self, depths: ArrayLike, rows: ArrayLike) -> np.ndarray:
+        """Return data coordinates, with x and y on a new last axis."""
+        return np.stack(np.broadcast_arrays(self.height - np.asarray(depths), rows), axis=-1)
+
+    def direction(self, row: float) -> float:
+        """Return the way from the root to the tips, in degrees."""
+        return 0.0
+
+    def crossings(self, depths: np.ndarray, start: np.ndarray, end: np.ndarray) -> list[np.ndarray]:
+        """Return the lines that run from one row to another at constant depths."""
+        return list(self.points(depths[:, None], np.column_stack([start, end])))
+
+
+@dataclass(frozen=True)
+class Fan:
+    """The root at the origin, and rows anticlockwise. A wedge stays open for the time axis."""
+
+    height: float
+    num_rows: int
+
+    FIRST: ClassVar[float] = 3.0
+    SWEEP: ClassVar[float] = 343.0
+
+    @property
+    def hub(self) -> float:
+        """The radius of the root, which keeps the first branches apart."""
+        return 0.04 * self.height
+
+    def points(self, depths: ArrayLike, rows: ArrayLike) -> np.ndarray:
+        """Return data coordinates, with x and y on a new last axis."""
+        radii, angles = self.hub + np.asarray(depths), np.radians(self.direction(rows))
+        return np.stack([radii * np.cos(angles), radii * np.sin(angles)], axis=-1)
+
+    def direction(self, row: ArrayLike) -> np.ndarray:
+        """Return the way from the root to the tips, in degrees."""
+        return self.FIRST + self.SWEEP * (np.asarray(row) + 0.5) / self.num_rows
+
+    def crossings(self, depths: np.ndarray, start: np.ndarray, end: np.ndarray) -> list[np.ndarray]:
+        """Return the arcs that run from one row to another, with a point for each degree."""
+        counts = 2 + (np.abs(end - start) * self.SWEEP / self.num_rows).astype(int)
+        stops = np.cumsum(counts)
+        arc = np.repeat(np.arange(len(counts)), counts)
+        along = (np.arange(len(arc)) - (stops - counts)[arc]) / (counts - 1)[arc]
+        points = self.points(depths[arc], start[arc] + along * (end - start)[arc])
+        return np.split(points, stops[:-1])

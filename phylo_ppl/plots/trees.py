@@ -1,0 +1,165 @@
+"""A tree, plain or coloured by a value on each branch."""
+
+from typing import Any, Unpack
+
+import numpy as np
+import xarray as xr
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Colormap, ListedColormap, LogNorm, Normalize, to_rgb
+from numpy.typing import ArrayLike
+
+from phylo_ppl.data import DataError, Tree
+from phylo_ppl.plots.canvas import Canvas, TreeOptions
+from phylo_ppl.plots.colors import UNCERTAIN, Colors, Palette
+from phylo_ppl.plots.inputs import check_tree, per_node, plain_space
+from phylo_ppl.plots.keys import Key, color_bar_key, size_key, state_key
+from phylo_ppl.plots.text import INK
+
+BRANCH_GREY = to_rgb("#4a4a4a")
+
+_MARK_AREA, _MARK_COLOR, _LEAST_MARKED = 90.0, "#D55E00", 0.05
+_MOST_STEPS = 200_000
+
+
+def plot_tree(
+    tree: Tree,
+    values: ArrayLike | xr.DataArray | None = None,
+    *,
+    label: str | None = None,
+    log: bool = False,
+    cmap: str | Colormap | None = None,
+    limits: tuple[float, float] | None = None,
+    interpolate: bool = False,
+    colors: Colors = None,
+    marks: ArrayLike | xr.DataArray | None = None,
+    marks_label: str = "Probability",
+    **options: Unpack[TreeOptions],
+) -> Axes:
+    """Draw a tree, coloured by a value on each branch if one is given.
+
+    Parameters
+    ----------
+    tree : Tree
+    values : array or xarray.DataArray, optional
+        A number or a category for each node, which colours the branch above it. The root's may be
+        left out, and NaN is grey. Draws, along `chain` and `draw`, are averaged.
+    label : str, optional
+        The title of the colour bar or legend. By default the name of `values`.
+    log : bool
+        Whether the colour scale is logarithmic.
+    cmap : str or Colormap, optional
+        By default viridis, without its palest end.
+    limits : (float, float), optional
+        The values at the ends of the colour scale.
+    interpolate : bool
+        Take the values to be at the nodes, as ancestral values are, and grade each branch.
+    colors : dict or list, optional
+        The colours of categories.
+    marks : array or xarray.DataArray, optional
+        A probability for each branch, such as that of a shift. Each of at least 0.05 gets a circle.
+    marks_label : str
+        The title of their legend.
+
+    Other Parameters
+    ----------------
+    ax : matplotlib.axes.Axes, optional
+        By default a new figure, sized for the tree. Size your own figure before you plot.
+    layout : {"auto", "rectangular", "fan"}
+        "auto" is rectangular up to 80 tips.
+    tip_labels : bool, list of str or dict, optional
+        Name all tips, none, those listed, or those of a dict by its values. By default all are
+        named if that is legible. Species' names are set in italics, with spaces for underscores.
+    clades : dict, optional
+        From a label to the names of tips that span a clade, or to a node index.
+    time_axis : bool or str
+        Whether to draw it, or its title, such as "Age (Ma)".
+    legend : bool
+    linewidth : float, optional
+        In points.
+    ladderize : bool
+        Whether the smaller of two sister clades comes first.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        In the rectangular layout x is age, so ``ax.axvline(66)`` marks a date.
+    """
+    check_tree(tree)
+    keys: list[Key] = []
+    title = str(getattr(values, "name", None) or "") if label is None else label
+    array = None if values is None else per_node(tree, values, "values")
+    scale = None
+    if array is None:
+        painted = np.tile(BRANCH_GREY, (tree.num_nodes, 1))
+    elif array.dtype.kind == "f":
+        scale = color_scale(array if interpolate else array[:-1], log, cmap, limits)
+        painted = scale.to_rgba(array)
+        keys.append(color_bar_key(scale, title, None))
+    else:
+        categories, codes = np.unique(array.astype(str), return_inverse=True)
+        palette = Palette.of(plain_space(categories.tolist()), colors)
+        painted = palette.rgb[codes]
+        keys.append(state_key(palette, title or None))
+    if marks is not None:
+        areas = {f"{value:g}": value * _MARK_AREA for value in (0.1, 0.5, 1)}
+        keys.append(size_key(marks_label, areas, _MARK_COLOR))
+
+    canvas = Canvas(tree, keys, **options)
+    if interpolate and array is not None and scale is not None:
+        _paint_gradients(canvas, array, scale)
+    else:
+        canvas.paint_branches(painted)
+    if marks is not None:
+        _mark_branches(canvas, per_node(tree, marks, "marks").astype(float))
+    return canvas.ax
+
+
+def color_scale(
+    values: np.ndarray,
+    log: bool = False,
+    cmap: str | Colormap | None = None,
+    limits: tuple[float, float] | None = None,
+) -> ScalarMappable:
+    """Return a colour scale that spans the finite values."""
+    known = values[np.isfinite(values)]
+    if not known.size:
+        raise DataError("There is no finite value to colour the tree by.")
+    if log and (known <= 0).any():
+        raise DataError(
+            f"log=True needs positive values, but one is {known.min():g}. Use a linear scale, or "
+            "put NaN in its place."
+        )
+    low, high = (known.min(), known.max()) if limits is None else limits
+    if limits is None and high - low <= 1e-9 * abs(high):
+        low, high = (low / 2, high * 2) if low > 0 else (low - 1, high + 1)
+    if not (0 if log else -np.inf) < low < high:
+        raise DataError(f"limits={limits!r} must rise, and be positive on a log scale.")
+    # The yellow end of viridis is too pale for thin lines on white.
+    usual = ListedColormap(colormaps["viridis"](np.linspace(0, 0.92, 256)))
+    colormap = usual if cmap is None else colormaps.get_cmap(cmap)
+    norm = (LogNorm if log else Normalize)(low, high)
+    return ScalarMappable(norm, colormap.with_extremes(bad=UNCERTAIN))
+
+
+def _paint_gradients(canvas: Canvas, values: np.ndarray, scale: ScalarMappable) -> None:
+    steps = int(np.clip(_MOST_STEPS // len(values), 2, 32))
+    nodes = np.repeat(np.arange(canvas.tree.root), steps)
+    step = np.tile(np.arange(steps), canvas.tree.root)
+    parents, depths = np.asarray(canvas.tree.parent)[nodes], canvas.places.depths
+    length = (depths[nodes] - depths[parents]) / steps
+    graded = values[parents] + (values[nodes] - values[parents]) * step / (steps - 1)
+    canvas.paint_segments(nodes, step * length, (step + 1) * length, scale.to_rgba(graded))
+
+
+def _mark_branches(canvas: Canvas, probabilities: np.ndarray) -> None:
+    if ((probabilities < 0) | (probabilities > 1 + 1e-9)).any():
+        raise DataError("marks must be probabilities, from 0 to 1.")
+    nodes = np.flatnonzero(probabilities[:-1] >= _LEAST_MARKED)
+    nodes = nodes[np.argsort(-probabilities[nodes])]
+    depths = canvas.places.depths
+    middles = (depths[nodes] + depths[np.asarray(canvas.tree.parent)[nodes]]) / 2
+    x, y = canvas.shape.points(middles, canvas.places.rows[nodes]).T
+    style: dict[str, Any] = {"edgecolors": INK, "linewidths": 0.4, "zorder": 3, "gid": "marks"}
+    canvas.ax.scatter(x, y, _MARK_AREA * probabilities[nodes], _MARK_COLOR, **style)
