@@ -5,17 +5,19 @@ from phylo_ppl import _jax_setup
 _jax_setup.configure()
 
 from phylo_ppl import data, datasets, io, models
-from phylo_ppl.analyses import ancestral_states, rate_matrix
+from phylo_ppl.analyses import aic_table, ancestral_states, likelihood_ratio_test, rate_matrix
 from phylo_ppl.data import Characters, DataError, Tree, match
 from phylo_ppl.distributions import HiddenRates, Mk, PhyloCTMC, rates
 from phylo_ppl.inference import (
     ConvergenceWarning,
     GibbsNUTS,
+    MaximumLikelihood,
     convergence_problems,
     fit,
     inputs_of,
     label_axes,
     load,
+    maximum_likelihood,
     save,
 )
 from phylo_ppl.io import (
@@ -35,9 +37,11 @@ __all__ = [
     "DataError",
     "GibbsNUTS",
     "HiddenRates",
+    "MaximumLikelihood",
     "Mk",
     "PhyloCTMC",
     "Tree",
+    "aic_table",
     "ancestral_states",
     "convergence_problems",
     "data",
@@ -46,8 +50,10 @@ __all__ = [
     "inputs_of",
     "io",
     "label_axes",
+    "likelihood_ratio_test",
     "load",
     "match",
+    "maximum_likelihood",
     "models",
     "rate_matrix",
     "rates",

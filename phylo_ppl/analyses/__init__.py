@@ -2,5 +2,6 @@
 
 from phylo_ppl.analyses.ancestral import ancestral_states
 from phylo_ppl.analyses.rate_matrix import rate_matrix
+from phylo_ppl.analyses.selection import aic_table, likelihood_ratio_test
 
-__all__ = ["ancestral_states", "rate_matrix"]
+__all__ = ["aic_table", "ancestral_states", "likelihood_ratio_test", "rate_matrix"]

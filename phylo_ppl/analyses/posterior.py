@@ -63,7 +63,7 @@ class ChainPosterior:
     ) -> "ChainPosterior":
         """Trace a model to find its site. The arguments are those of `ancestral_states`."""
         if tree is None or (data is None and isinstance(idata, xr.DataTree) and "data" in idata):
-            own_tree, own_data = inputs_of(idata)  # type: ignore[arg-type]
+            own_tree, own_data = inputs_of(idata)
             tree, data = tree or own_tree, own_data if data is None else data
         problem = Problem.checked(model, tree, data)
 

@@ -4,15 +4,18 @@ from phylo_ppl.inference.diagnostics import ConvergenceWarning, convergence_prob
 from phylo_ppl.inference.fitting import fit
 from phylo_ppl.inference.gibbs_nuts import GibbsNUTS
 from phylo_ppl.inference.labels import label_axes
+from phylo_ppl.inference.optimization import MaximumLikelihood, maximum_likelihood
 from phylo_ppl.inference.storage import inputs_of, load, save
 
 __all__ = [
     "ConvergenceWarning",
     "GibbsNUTS",
+    "MaximumLikelihood",
     "convergence_problems",
     "fit",
     "inputs_of",
     "label_axes",
     "load",
+    "maximum_likelihood",
     "save",
 ]

@@ -52,8 +52,10 @@ def _read_data(group: xr.DataTree) -> Any:
     return {"list": list, "tuple": tuple}[group.attrs["holds"]](map(_read_data, parts))
 
 
-def inputs_of(idata: xr.DataTree) -> tuple[Tree, Any]:
+def inputs_of(idata: Any) -> tuple[Tree, Any]:
     """Return the tree and the data that a fit was made from."""
+    if isinstance(getattr(idata, "tree", None), Tree):
+        return idata.tree, idata.data
     if not isinstance(idata, xr.DataTree) or not {"tree", "data"} <= set(idata.children):
         raise DataError(
             "These draws do not carry their tree and data, as a whole result of phylo_ppl.fit "

@@ -66,6 +66,11 @@ class Model:
                     "dist.Exponential(10.0), or a function from the tree to one."
                 )
 
+    @property
+    def is_immutable(self) -> bool:
+        """Whether each call does the same, as it may not if a prior is the user's function."""
+        return all(isinstance(prior, dist.Distribution) for prior in self.replaced.values())
+
     def __call__(self, tree: Tree, data: Characters) -> None:
         if not isinstance(data, Characters):
             raise TypeError(

@@ -1,0 +1,135 @@
+"""Choosing between maximum-likelihood fits: AIC tables and likelihood-ratio tests."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from phylo_ppl.data import DataError
+from phylo_ppl.data.errors import check_choice, check_count, count
+from phylo_ppl.inference.fitting import describe_model
+from phylo_ppl.inference.optimization import MaximumLikelihood
+from phylo_ppl.inference.optimization.search import AGREEMENT
+
+
+class LikelihoodRatioTest(NamedTuple):
+    """Twice the gain in log-likelihood, its degrees of freedom, and the p-value."""
+
+    statistic: float
+    df: int
+    p_value: float
+
+    def __repr__(self) -> str:
+        freedom = count(self.df, "degree")
+        return f"2 ln LR = {self.statistic:.3f} on {freedom} of freedom, p = {self.p_value:.3g}"
+
+
+def aic_table(
+    fits: Mapping[str, MaximumLikelihood] | Sequence[MaximumLikelihood],
+    *,
+    criterion: Literal["aic", "aicc"] = "aic",
+) -> pd.DataFrame:
+    """Rank maximum-likelihood fits to the same data, best first.
+
+    Parameters
+    ----------
+    fits : dict or list
+        Results of `maximum_likelihood`, by the names that the rows should have.
+    criterion : {"aic", "aicc"}
+        What `delta` (the gap to the best) and `weight` (Akaike's) are computed from.
+    """
+    check_choice("criterion", criterion, ("aic", "aicc"))
+    named = comparable(fits, MaximumLikelihood, "maximum_likelihood")
+    columns = ["log_likelihood", "num_parameters", "aic", "aicc"]
+    table = pd.DataFrame(
+        [[getattr(fit, column) for column in columns] for fit in named.values()],
+        list(named),
+        columns,
+    )
+    if np.isinf(table[criterion]).all():
+        raise DataError('AICc needs more observations than parameters. Use criterion="aic".')
+    table["delta"] = table[criterion] - table[criterion].min()
+    table["weight"] = np.exp(-table["delta"] / 2) / np.exp(-table["delta"] / 2).sum()
+    table["starts_agreeing"] = [f"{fit.num_agreeing}/{fit.num_starts}" for fit in named.values()]
+    return table.sort_values("delta", kind="stable")
+
+
+def likelihood_ratio_test(
+    null: MaximumLikelihood,
+    alternative: MaximumLikelihood,
+    *,
+    df: int | None = None,
+    boundary: bool = False,
+) -> LikelihoodRatioTest:
+    """Test a model against a larger one of which it is a special case, by chi-squared.
+
+    Parameters
+    ----------
+    null, alternative : MaximumLikelihood
+    df : int, optional
+        By default the difference in the number of parameters.
+    boundary : bool
+        Whether the null puts one parameter at the end of its range, such as a rate at 0. The
+        statistic is then an equal mixture of chi-squared on `df` and ``df - 1``.
+    """
+    from scipy.special import chdtrc
+
+    comparable({"null": null, "alternative": alternative}, MaximumLikelihood, "maximum_likelihood")
+    if df is None:
+        df = alternative.num_parameters - null.num_parameters
+        if df < 1:
+            raise DataError(
+                f"The null has {count(null.num_parameters, 'parameter')} and the alternative "
+                f"{alternative.num_parameters}. Pass the smaller model first; compare models "
+                "that are not nested with aic_table."
+            )
+    check_count("df", df, 1)
+    gain = alternative.log_likelihood - null.log_likelihood
+    if gain < -AGREEMENT:
+        raise DataError(
+            f"The alternative fits worse than the null, by {-gain:.3g} log units. Either the null "
+            "is no special case of it (use aic_table), or its search failed (raise num_starts)."
+        )
+    # A gain below the precision of the search is none, which the mixture's atom at 0 cares about.
+    statistic = 2 * gain if gain > 1e-7 else 0.0
+    tails = [chdtrc(d, statistic) if d else float(statistic == 0) for d in (df, df - boundary)]
+    return LikelihoodRatioTest(statistic, int(df), float(np.mean(tails)))
+
+
+def comparable[Fit](
+    fits: Mapping[str, Fit] | Sequence[Fit], kind: type[Fit], maker: str
+) -> dict[str, Fit]:
+    """Name the fits, and refuse any that are not of the same tips and data."""
+    listed: list[Any] = list(fits.values() if isinstance(fits, Mapping) else fits)
+    if not listed or not all(isinstance(fit, kind) for fit in listed):
+        raise TypeError(f"Pass a dict or list of results of {maker}.")
+    if isinstance(fits, Mapping):
+        names = list(fits)
+    else:
+        titles = [describe_model(fit.model).splitlines()[0] for fit in listed]
+        uses = Counter(titles)
+        names = [t if uses[t] == 1 else f"{t} {n}" for n, t in enumerate(titles, 1)]
+    first = listed[0]
+    for name, fit in zip(names, listed, strict=True):
+        if fit.tree.tip_names != first.tree.tip_names or not _same_observations(first, fit):
+            raise DataError(
+                f"{name!r} and {names[0]!r} were fitted to different tips or data, so their "
+                "likelihoods cannot be compared. Fit every model to the same observations."
+            )
+    return dict(zip(names, listed, strict=True))
+
+
+def _same_observations(one: Any, other: Any) -> bool:
+    """Say whether two fits agree in their counts, and in their data if those are characters."""
+    if one.num_observations != other.num_observations:
+        return False
+    arrays: Any = [getattr(fit.data, "likelihoods", None) for fit in (one, other)]
+    if arrays[0] is None or arrays[1] is None or arrays[0].shape != arrays[1].shape:
+        return True
+    # The order of the states is no part of the data.
+    columns = [
+        sorted(map(bytes, np.moveaxis(array, 1, 2).reshape(-1, array.shape[1]))) for array in arrays
+    ]
+    return columns[0] == columns[1]

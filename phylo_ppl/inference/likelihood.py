@@ -1,0 +1,55 @@
+"""Which of a model's sites make up its likelihood, and how many observations they hold."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+
+from phylo_ppl.data import DataError
+from phylo_ppl.data.arrays import Array
+from phylo_ppl.data.errors import list_some, unknown_name
+from phylo_ppl.inference.problem import Site, Trace, is_data, unwrap
+
+type SiteNames = str | Sequence[str] | None
+
+
+def observed_sites(trace: Trace) -> list[str]:
+    """Return the names of the data sites and the factors."""
+    return [n for n, site in trace.items() if site["type"] == "sample" and site["is_observed"]]
+
+
+def likelihood_sites(trace: Trace, wanted: SiteNames) -> tuple[str, ...]:
+    """Return the sites that the user names, or else the data sites if there is no doubt."""
+    observed = observed_sites(trace)
+    if wanted is not None:
+        names = [wanted] if isinstance(wanted, str) else list(wanted)
+        for name in set(names) - set(observed):
+            raise unknown_name("observed site or factor", name, observed)
+    else:
+        names = [name for name in observed if is_data(trace[name])]
+        if factors := [name for name in observed if name not in names]:
+            raise DataError(
+                f"The factor {list_some(factors)} may belong to the likelihood, as a correction "
+                "for ascertainment does, or to the prior, as a Jacobian or a calibration does. "
+                f"List the likelihood's sites: likelihood={names} leaves it to the prior, and "
+                f"likelihood={observed} takes it in."
+            )
+    if not names:
+        raise DataError("The model has no likelihood. Give a site data with obs=.")
+    return tuple(name for name in observed if name in names)
+
+
+def log_density(site: Site) -> Array:
+    """Return the summed log density of a site, as NumPyro counts it."""
+    logs = site["fn"].log_prob(site["value"])
+    return jnp.sum(logs if site["scale"] is None else site["scale"] * logs)
+
+
+def count_observations(site: Site, num_tips: int) -> Array:
+    """Count a site's values that are neither masked nor missing; a tip's row counts once."""
+    if not is_data(site):
+        return jnp.zeros((), int)
+    base, mask = unwrap(site["fn"])
+    value, mask = jnp.asarray(site["value"]), mask[(..., *[None] * base.event_dim)]
+    if base.event_dim == 2 and base.event_shape[0] == num_tips and base.support.is_discrete:
+        return jnp.sum((mask & (value != value[..., :1])).any(-1))
+    return jnp.sum(mask & ~jnp.isnan(value))

@@ -1,0 +1,123 @@
+"""`maximum_likelihood`: from a model, a tree and data to the best-fitting parameters."""
+
+import warnings
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+import jax
+import numpy as np
+
+from phylo_ppl.data import Tree
+from phylo_ppl.data.errors import check_count
+from phylo_ppl.inference.diagnostics import ConvergenceWarning
+from phylo_ppl.inference.fitting import chosen_seed
+from phylo_ppl.inference.likelihood import SiteNames
+from phylo_ppl.inference.optimization.curvature import Curvature
+from phylo_ppl.inference.optimization.result import MaximumLikelihood
+from phylo_ppl.inference.optimization.search import Search
+from phylo_ppl.inference.optimization.surface import Surface
+from phylo_ppl.inference.parallel import progress
+from phylo_ppl.inference.problem import ModelFunction, Problem
+
+
+def maximum_likelihood(
+    model: ModelFunction,
+    tree: Tree,
+    data: Any,
+    *,
+    num_starts: int | None = None,
+    seed: int | None = 0,
+    likelihood: SiteNames = None,
+    progress_bar: bool = True,
+) -> MaximumLikelihood:
+    """Maximize a model's likelihood, by L-BFGS-B with exact gradients from many starts.
+
+    The priors give each parameter's range and the region of the starts, and nothing else.
+    A model with discrete sites or random effects, such as a rate for each branch, is refused.
+
+    Parameters
+    ----------
+    model, tree, data
+        As for `fit`.
+    num_starts : int, optional
+        By default, rounds of 10 until four starts agree on the best maximum, up to 100.
+    seed : int or None
+        It places the starts. None draws a fresh one.
+    likelihood : str or sequence of str, optional
+        The sites that make up the likelihood. By default all observed ones; a model with a
+        `numpyro.factor` must say.
+    progress_bar : bool
+        Whether to show one if the search takes over two seconds.
+
+    Returns
+    -------
+    MaximumLikelihood
+
+    Warns
+    -----
+    ConvergenceWarning
+        If only one of several starts reached the best maximum.
+
+    Examples
+    --------
+    >>> import phylo_ppl as pp
+    >>> tree = pp.Tree.from_newick("(((A:1,B:1):1,(C:1,D:1):1):1,(E:2,F:2):1);")
+    >>> trait = pp.Characters.from_dict({"A": 1, "B": 1, "C": 0, "D": 0, "E": 0, "F": 0})
+    >>> best = pp.maximum_likelihood(pp.models.mk("equal"), tree, trait)
+    >>> print(f"{best['rate'].item():.3f} {best.log_likelihood:.3f}")
+    0.173 -3.713
+    """
+    if num_starts is not None:
+        check_count("num_starts", num_starts, 1)
+    seed = chosen_seed(seed)
+    problem = Problem.checked(model, tree, data)
+    tree.require_root()
+    search = _search_over(problem, likelihood)
+    surface = search.surface
+    with progress("maximizing", 0, progress_bar, delay=2) as bar:
+        bar.unit = " starts"
+        summit, heights = search.run(num_starts, seed, bar)
+
+    for _ in range(10):
+        curvature = Curvature.at(surface, summit)
+        summit = curvature.newton_step(surface)
+        if summit.log_likelihood < curvature.summit.log_likelihood + 1e-6:
+            break
+    heights[heights.argmax()] = summit.log_likelihood
+    point = surface.point(summit.position)
+    result = MaximumLikelihood(summit.log_likelihood, heights, seed, surface, point, curvature)
+    if result.num_agreeing == 1 < result.num_starts:
+        warnings.warn(
+            f"Only one of {result.num_starts} starts reached the best log-likelihood, "
+            f"{result.log_likelihood:.3f}; the next reached {np.sort(heights)[-2]:.3f}. A higher "
+            "maximum may exist. Raise num_starts, or fit fewer parameters.",
+            ConvergenceWarning,
+            stacklevel=2,
+        )
+    return result
+
+
+@dataclass(frozen=True)
+class _Request:
+    """A problem, equal to another with the same model object and the same numbers."""
+
+    problem: Problem = field(compare=False)
+    likelihood: SiteNames
+    contents: tuple
+
+
+def _search_over(problem: Problem, likelihood: SiteNames) -> Search:
+    """Prepare a search. Tracing takes longer than a small fit, so it is skipped where safe."""
+    # A user's function may read a variable that has changed since the last call.
+    if not getattr(problem.model, "is_immutable", False):
+        return Search.over(Surface.of(problem, likelihood))
+    leaves, structure = jax.tree.flatten((problem.tree, problem.data))
+    numbers = tuple((np.shape(leaf), np.asarray(leaf).tobytes()) for leaf in leaves)
+    names = likelihood if likelihood is None or isinstance(likelihood, str) else tuple(likelihood)
+    return _remembered_search(_Request(problem, names, (problem.model, structure, numbers)))
+
+
+@lru_cache(maxsize=4)
+def _remembered_search(request: _Request) -> Search:
+    return Search.over(Surface.of(request.problem, request.likelihood))

@@ -1,0 +1,179 @@
+"""What `maximum_likelihood` returns."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from phylo_ppl.data import Tree
+from phylo_ppl.data.errors import count
+from phylo_ppl.inference.fitting import describe_model
+from phylo_ppl.inference.optimization.curvature import (
+    NOT_IDENTIFIED,
+    ON_BOUND,
+    Curvature,
+    Uncertainty,
+)
+from phylo_ppl.inference.optimization.search import AGREEMENT
+from phylo_ppl.inference.optimization.surface import Point, Surface
+from phylo_ppl.inference.problem import ModelFunction, stored_name
+from phylo_ppl.inference.storage import FORMAT_VERSION, input_groups
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MaximumLikelihood(Mapping[str, xr.DataArray]):
+    """A maximum-likelihood fit. Print it for a summary; ``fit["rate"]`` is one site's estimate.
+
+    Every analysis of a posterior takes it in the posterior's place, as a single draw.
+
+    Attributes
+    ----------
+    log_likelihood : float
+    start_log_likelihoods : ndarray
+        What each start reached.
+    seed : int
+    """
+
+    log_likelihood: float
+    start_log_likelihoods: np.ndarray
+    seed: int
+    _surface: Surface
+    _point: Point
+    _curvature: Curvature
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    @property
+    def model(self) -> ModelFunction:
+        """The model that was fitted."""
+        return self._surface.problem.model
+
+    @property
+    def tree(self) -> Tree:
+        """The tree that it was fitted on."""
+        return self._surface.problem.tree
+
+    @property
+    def data(self) -> Any:
+        """The data, in the order of the tree's tips."""
+        return self._surface.problem.data
+
+    @property
+    def num_parameters(self) -> int:
+        """The number of free parameters, k; those on a bound or not identified count too."""
+        return len(self._surface.kinds)
+
+    @property
+    def num_observations(self) -> int:
+        """The number of observed values, n: for one trait, the tips that have data."""
+        return int(self._point.num_observations)
+
+    @property
+    def aic(self) -> float:
+        """Akaike's information criterion, ``2 k - 2 ln L``."""
+        return 2 * self.num_parameters - 2 * self.log_likelihood
+
+    @property
+    def aicc(self) -> float:
+        """``AIC + 2 k (k + 1) / (n - k - 1)``; infinite unless n is above k + 1."""
+        k, spare = self.num_parameters, self.num_observations - self.num_parameters - 1
+        return self.aic + 2 * k * (k + 1) / spare if spare > 0 else math.inf
+
+    @property
+    def num_starts(self) -> int:
+        """The number of starts."""
+        return len(self.start_log_likelihoods)
+
+    @property
+    def num_agreeing(self) -> int:
+        """The number of starts that ended within 0.01 of the best log-likelihood."""
+        return int(np.sum(self.start_log_likelihoods >= self.log_likelihood - AGREEMENT))
+
+    @cached_property
+    def estimates(self) -> xr.Dataset:
+        """The parameters and the deterministic sites, with labelled axes."""
+        return self._labelled(self._point.values)
+
+    @cached_property
+    def standard_errors(self) -> xr.Dataset:
+        """From the observed information; NaN for a value on a bound or not identified."""
+        return self._labelled(self._uncertainty.errors)
+
+    @property
+    def on_bound(self) -> list[str]:
+        """The parameters that are at an end of their range, such as a rate of 0."""
+        return self._noted(ON_BOUND)
+
+    @property
+    def not_identified(self) -> list[str]:
+        """The parameters that can move, alone or with others, while the likelihood stays level."""
+        return self._noted(NOT_IDENTIFIED)
+
+    def table(self) -> pd.DataFrame:
+        """Return each parameter's `estimate`, `standard_error` and `note`."""
+        rows = {}
+        for name in self._surface.shapes:
+            axes, value = self._surface.axes[name], self._point.values[name]
+            for index in np.ndindex(value.shape):
+                labels = [str(axes[dim].values[i]) for dim, i in zip(axes, index, strict=True)]
+                rows[f"{name}[{', '.join(labels)}]" if labels else name] = (
+                    float(value[index]),
+                    float(self._uncertainty.errors[name][index]),
+                    str(self._uncertainty.notes[name][index]),
+                )
+        return pd.DataFrame(list(rows.values()), list(rows), ["estimate", "standard_error", "note"])
+
+    def to_datatree(self) -> xr.DataTree:
+        """Return the fit in the layout of `fit`, with the estimates as one draw, for `save`."""
+        facts = "log_likelihood aic aicc num_parameters num_observations num_starts num_agreeing"
+        made = {name: getattr(self, name) for name in [*facts.split(), "seed"]}
+        made |= {"format_version": FORMAT_VERSION, "model": describe_model(self.model)}
+        groups = {
+            "/": xr.Dataset(attrs=made),
+            "posterior": self.estimates.expand_dims(chain=[0], draw=[0]),
+            "standard_errors": self.standard_errors,
+        }
+        return xr.DataTree.from_dict(groups | input_groups(self.tree, self.data))
+
+    @cached_property
+    def _uncertainty(self) -> Uncertainty:
+        return self._curvature.uncertainty(self._surface)
+
+    def _noted(self, note: str) -> list[str]:
+        table = self.table()
+        return table.index[table["note"] == note].tolist()
+
+    def _labelled(self, values: dict[str, np.ndarray]) -> xr.Dataset:
+        return xr.Dataset(
+            {
+                stored_name(name): xr.DataArray(values[name], axes, list(axes))
+                for name, axes in self._surface.axes.items()
+            }
+        )
+
+    def __getitem__(self, site: str) -> xr.DataArray:
+        return self.estimates[stored_name(site)]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._surface.axes)
+
+    def __len__(self) -> int:
+        return len(self._surface.axes)
+
+    def __repr__(self) -> str:
+        lines = [
+            f"Maximum likelihood of {describe_model(self.model).splitlines()[0]}",
+            f"log-likelihood {self.log_likelihood:.4f}, AIC {self.aic:.2f}, AICc {self.aicc:.2f} "
+            f"({count(self.num_parameters, 'parameter')}, "
+            f"{count(self.num_observations, 'observation')})",
+            f"{self.num_agreeing} of {count(self.num_starts, 'start')} reached this maximum",
+        ]
+        if self.num_parameters:
+            lines += self.table().to_string(float_format="{:.4g}".format, na_rep="").splitlines()
+        return "\n".join(line.rstrip() for line in lines)

@@ -1,0 +1,223 @@
+"""A model's log-likelihood as a compiled function of one unconstrained vector."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import xarray as xr
+from jax import Array
+from numpyro import handlers
+from numpyro.distributions import ImproperUniform, biject_to, transforms
+from numpyro.ops.provenance import eval_provenance
+
+from phylo_ppl.data import DataError
+from phylo_ppl.data.arrays import is_traced
+from phylo_ppl.inference.compilation import Program
+from phylo_ppl.inference.labels import site_axes
+from phylo_ppl.inference.likelihood import (
+    SiteNames,
+    count_observations,
+    likelihood_sites,
+    log_density,
+)
+from phylo_ppl.inference.problem import Problem, Site, Trace, chain_of, is_latent, unwrap
+
+# Up to this size, a site with one value a tip or a branch may be so by chance.
+_FEW_VALUES = 30
+
+
+class Kind(IntEnum):
+    """How NumPyro maps an unconstrained coordinate onto its parameter's range."""
+
+    REAL = 0
+    POSITIVE = 1
+    INTERVAL = 2
+    SIMPLEX = 3
+
+
+_KINDS = {
+    transforms.ExpTransform: Kind.POSITIVE,
+    transforms.SoftplusTransform: Kind.POSITIVE,
+    transforms.SigmoidTransform: Kind.INTERVAL,
+    transforms.StickBreakingTransform: Kind.SIMPLEX,
+}
+
+
+class Point(NamedTuple):
+    """All that a position implies, apart from the likelihood."""
+
+    values: dict[str, Any]
+    """The parameters and the deterministic sites."""
+    log_prior: Any
+    """The density of the position, which serves only to place the starts."""
+    prior_gradient: Any
+    num_observations: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Surface:
+    """The likelihood of a problem, without its priors."""
+
+    problem: Problem
+    sites: tuple[str, ...]
+    """The sites of the likelihood."""
+    shapes: dict[str, tuple[int, ...]]
+    """The unconstrained shape of each parameter."""
+    kinds: np.ndarray
+    """The `Kind` of each coordinate."""
+
+    @classmethod
+    def of(cls, problem: Problem, likelihood: SiteNames) -> "Surface":
+        """Trace a model, and refuse one whose parameters cannot be maximized over."""
+
+        def read(trace: Trace) -> "Surface":
+            shapes, kinds = {}, []
+            for name, site in trace.items():
+                _check_site(problem, trace, site)
+                if is_latent(site):
+                    transform = biject_to(site["fn"].support)
+                    shapes[name] = transform.inverse_shape(np.shape(site["value"]))
+                    kinds += [_kind(transform)] * math.prod(shapes[name])
+            return cls(problem, likelihood_sites(trace, likelihood), shapes, np.array(kinds, int))
+
+        return problem.inspect(read)
+
+    @cached_property
+    def axes(self) -> dict[str, xr.Coordinates]:
+        """The labels of the parameters and deterministic sites."""
+        return site_axes(self.problem)
+
+    def split(self, position: Any) -> dict[str, Array]:
+        """Return each site's part of a position."""
+        ends = np.cumsum([0, *map(math.prod, self.shapes.values())])
+        return {
+            name: position[start:end].reshape(shape)
+            for (name, shape), start, end in zip(self.shapes.items(), ends, ends[1:], strict=False)
+        }
+
+    def _trace(self, free: dict[str, Array], arrays: list[Array]) -> Trace:
+        def constrain(site: Site) -> Array | None:
+            if site["type"] != "sample" or site["name"] not in free:
+                return None
+            return biject_to(site["fn"].support)(free[site["name"]])
+
+        model = handlers.substitute(self.problem.bind(arrays), substitute_fn=constrain)
+        return handlers.trace(model).get_trace()
+
+    def _log_likelihood(self, trace: Trace) -> Array:
+        return sum((log_density(trace[name]) for name in self.sites), jnp.zeros(()))
+
+    def _log_prior(self, trace: Trace, free: dict[str, Array]) -> Array:
+        total = jnp.zeros(())
+        for name, part in free.items():
+            site = trace[name]
+            if isinstance(unwrap(site["fn"])[0], ImproperUniform):
+                total -= jnp.sum(part**2) / 2
+            else:
+                jacobian = biject_to(site["fn"].support).log_abs_det_jacobian(part, site["value"])
+                total += log_density(site) + jnp.sum(jacobian)
+        return total
+
+    def _describe(self, position: Array, arrays: list[Array]) -> tuple[Array, Array, dict, Array]:
+        free = self.split(position)
+        trace = self._trace(free, arrays)
+        values = {
+            name: site["value"]
+            for name, site in trace.items()
+            if is_latent(site) or site["type"] == "deterministic"
+        }
+        tips = self.problem.tree.num_tips
+        count = sum(count_observations(trace[name], tips) for name in self.sites)
+        return self._log_likelihood(trace), self._log_prior(trace, free), values, jnp.asarray(count)
+
+    @cached_property
+    def _compiled(self) -> tuple[Callable, Callable]:
+        return _compile(Program(self._describe, np.zeros(len(self.kinds)), self.problem.arrays))
+
+    def value_and_gradient(self, position: np.ndarray) -> tuple[float, np.ndarray]:
+        """Return the log-likelihood and its gradient."""
+        both = np.asarray(self._compiled[0](position, self.problem.arrays))
+        return float(both[0]), both[1:]
+
+    def point(self, position: np.ndarray) -> Point:
+        """Return the model's values and its prior at a position."""
+        return jax.tree.map(np.asarray, self._compiled[1](position, self.problem.arrays))
+
+    def check_no_hyperparameters(self, gradient: np.ndarray) -> None:
+        """Refuse a site that sets only the priors of others. Its gradient is exactly zero."""
+        suspects = [name for name, part in self.split(gradient).items() if not part.any()]
+        if not suspects:
+            return
+
+        def densities(**free: Array) -> tuple[Array, dict[str, Array]]:
+            trace = self._trace(free, self.problem.arrays)
+            return self._log_likelihood(trace), {name: log_density(trace[name]) for name in free}
+
+        in_likelihood, in_priors = eval_provenance(densities, **self.split(gradient))
+        for name in set(suspects) - in_likelihood:
+            for child, parents in in_priors.items():
+                if child != name and name in parents:
+                    raise DataError(
+                        f"The site {name!r} sets only the prior of {child!r}, which makes that a "
+                        "random effect. Maximum likelihood ignores priors, so it would not fit "
+                        "this model. Use fit, or give the prior fixed numbers."
+                    )
+
+
+@lru_cache(maxsize=32)
+def _compile(program: Program) -> tuple[Callable, Callable]:
+    def likelihood(position: Array, arrays: list[Array]) -> Array:
+        value, gradient = jax.value_and_grad(lambda at: program(at, arrays)[0])(position)
+        # One array comes back from the device in half the time of two.
+        return jnp.append(value, gradient)
+
+    def point(position: Array, arrays: list[Array]) -> Point:
+        def prior(at: Array) -> tuple[Array, tuple]:
+            _, log_prior, *rest = program(at, arrays)
+            return log_prior, tuple(rest)
+
+        (log_prior, (values, count)), gradient = jax.value_and_grad(prior, has_aux=True)(position)
+        return Point(values, log_prior, gradient, count)
+
+    return jax.jit(likelihood), jax.jit(point)
+
+
+def _kind(transform: transforms.Transform) -> Kind:
+    while isinstance(transform, transforms.IndependentTransform | transforms.ComposeTransform):
+        transform = getattr(transform, "base_transform", None) or transform.parts[0]
+    return _KINDS.get(type(transform), Kind.REAL)
+
+
+def _check_site(problem: Problem, trace: Trace, site: Site) -> None:
+    name, tree = site["name"], problem.tree
+    if site["type"] == "param":
+        raise DataError(
+            f"The site {name!r} is a numpyro.param. Declare it with numpyro.sample: its prior "
+            "gives its range and the starts of the search, and has no part in the likelihood."
+        )
+    if not is_latent(site):
+        return
+    if site["fn"].support.is_discrete:
+        raise DataError(
+            f"The site {name!r} is discrete. The likelihood sums over such a site, which picking "
+            "its best value would not do. Use fit and marginal_likelihood, or fix its value with "
+            "numpyro.handlers.substitute."
+        )
+    chains = [chain for chain in map(chain_of, trace.values()) if chain is not None]
+    has_clock = any(is_traced(chain.branch_rates) for chain in chains)
+    for size in np.shape(site["value"]):
+        per_branch = size in (tree.num_nodes, tree.num_nodes - 1)
+        if (per_branch and has_clock) or (
+            size > _FEW_VALUES and (per_branch or size == tree.num_tips)
+        ):
+            raise DataError(
+                f"The site {name!r} has a value for each {'branch' if per_branch else 'tip'}. The "
+                "likelihood integrates over such random effects; at their best values it would "
+                "fit any data, and AIC would not hold. Use fit and marginal_likelihood."
+            )
