@@ -1,0 +1,60 @@
+"""Values that branches pass on to their descendants. Children come before their parents."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from phylo_ppl.kernels.loops import one_at_a_time, read, write
+
+
+@one_at_a_time
+def nearest_marked(parent: Array, marked: Array) -> Array:
+    """Return, for each node, the nearest marked node at or above it; the root if there is none."""
+    last = len(parent) - 1
+
+    def inherit(step: Array, sources: Array) -> Array:
+        node = last - 1 - step
+        above = read(sources, read(parent, node))
+        return write(sources, node, jnp.where(read(marked, node), node, above))
+
+    return lax.fori_loop(0, last, inherit, jnp.full(len(parent), last))
+
+
+@jax.custom_vjp
+@one_at_a_time
+def path_sums(parent: Array, values: Array) -> Array:
+    """Return the sum of the values from the root down to each node, both included."""
+    last = len(parent) - 1
+
+    def add(step: Array, sums: Array) -> Array:
+        node = last - 1 - step
+        return write(sums, node, read(sums, node) + read(sums, read(parent, node)))
+
+    return lax.fori_loop(0, last, add, values)
+
+
+@one_at_a_time
+def subtree_sums(parent: Array, values: Array) -> Array:
+    """Return the sum of the values of each node and its descendants."""
+
+    def add(node: Array, sums: Array) -> Array:
+        above = read(parent, node)
+        return write(sums, above, read(sums, above) + read(sums, node))
+
+    return lax.fori_loop(0, len(parent) - 1, add, values)
+
+
+path_sums.defvjp(
+    lambda parent, values: (path_sums(parent, values), parent),
+    lambda parent, cotangents: (None, subtree_sums(parent, cotangents)),
+)
+
+
+@jax.jit(static_argnames="multiply")
+def shifted_rates(parent: Array, shifts: Array, multiply: bool) -> Array:
+    """Return each branch's rate, where the root has rate 1 and a shift of 0 means none."""
+    shifts = jnp.where(jnp.arange(len(parent)) < len(parent) - 1, shifts, 1.0)
+    if multiply:
+        return jnp.exp(path_sums(parent, jnp.log(jnp.where(shifts == 0, 1.0, shifts))))
+    sources = nearest_marked(parent, shifts != 0)
+    return shifts.at[sources].get(mode="promise_in_bounds", wrap_negative_indices=False)
