@@ -7,7 +7,15 @@ _jax_setup.configure()
 from phylo_ppl import data, datasets, io, models
 from phylo_ppl.analyses import aic_table, ancestral_states, likelihood_ratio_test, rate_matrix
 from phylo_ppl.data import Characters, DataError, Tree, match
-from phylo_ppl.distributions import HiddenRates, Mk, PhyloCTMC, rates
+from phylo_ppl.distributions import (
+    HiddenRates,
+    Mk,
+    PhyloCTMC,
+    RandomLocalClock,
+    RateShifts,
+    clocks,
+    rates,
+)
 from phylo_ppl.inference import (
     ConvergenceWarning,
     GibbsNUTS,
@@ -40,9 +48,12 @@ __all__ = [
     "MaximumLikelihood",
     "Mk",
     "PhyloCTMC",
+    "RandomLocalClock",
+    "RateShifts",
     "Tree",
     "aic_table",
     "ancestral_states",
+    "clocks",
     "convergence_problems",
     "data",
     "datasets",

@@ -47,13 +47,12 @@ class Group(NamedTuple):
     """The group's position among the groups."""
 
 
-def map_groups(function: Callable[[Group], Any], process: Process, tips: Array) -> Any:
-    """Apply a function to each group of characters that share their transition matrices.
+def stack_groups(process: Process, tips: Array) -> tuple[tuple[Array, ...], Callable]:
+    """Return the rates, times, tips and root weights of each group, along a first axis.
 
-    The function returns arrays whose last axis is the characters. In the result that axis is
-    gone, and the batch axes lead.
+    Also return the function that takes an array from axes (groups, ..., characters) to one whose
+    batch axes lead.
     """
-    num_states = process.rates.shape[-1]
     times = _times(process)
     root = _root_weights(process)
     tips = jnp.tile(tips.astype(float), process.num_classes)
@@ -78,21 +77,28 @@ def map_groups(function: Callable[[Group], Any], process: Process, tips: Array) 
         array = array.reshape(*(shape[axis] for axis in order), *array.shape[2:])
         return jnp.moveaxis(array, range(len(shape)), order)
 
+    stacked = by_group(process.rates, 2), by_group(times, 1), by_character(tips, 2)
+    return (*stacked, by_character(root, 1)), to_batch
+
+
+def map_groups(function: Callable[[Group], Any], process: Process, tips: Array) -> Any:
+    """Apply a function to each group of characters that share their transition matrices.
+
+    The function returns arrays whose last axis is the characters. In the result that axis is
+    gone, and the batch axes lead.
+    """
+
     def one_group(arrays: tuple[Array, ...]) -> Any:
         rates, times, tips, root, position = arrays
         if process.equal_rates:
-            transitions = memoryless_matrices(jnp.full(num_states, rates[0, -1]), times)
+            transitions = memoryless_matrices(jnp.full(len(rates), rates[0, -1]), times)
         else:
             transitions = transition_matrices(rates, times)
         return function(Group(process.parent, rates, times, transitions, tips, root, position))
 
-    arrays = (
-        by_group(process.rates, 2),
-        by_group(times, 1),
-        by_character(tips, 2),
-        by_character(root, 1),
-        jnp.arange(num_groups),
-    )
+    stacked, to_batch = stack_groups(process, tips)
+    num_groups = len(stacked[0])
+    arrays = (*stacked, jnp.arange(num_groups))
     if num_groups == 1:
         results = jax.tree.map(lambda array: array[None], one_group(tuple(a[0] for a in arrays)))
     else:

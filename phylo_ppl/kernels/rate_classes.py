@@ -95,7 +95,7 @@ def log_likelihood(parent: Array, chain: RoundedChain, classes: Array) -> Array:
 
 
 def branch_evidence(key: Array, parent: Array, chain: RoundedChain, classes: Array) -> Array:
-    """Draw the states of all nodes; return each branch's log-likelihood in each class given them."""
+    """Draw all node states; return each branch's log-likelihood in each class given them."""
     transitions, size = chain.transitions(classes), chain.table.shape[1]
     log_inside = pruning.log_inside(parent, transitions, chain.tips)
     states = draw_node_states(key, parent, transitions, chain.root, log_inside)
@@ -189,7 +189,9 @@ def _entry(array: Array, *indices: Array | None) -> Array:
     starts = [jnp.zeros((), int) if index is None else index for index in indices]
     sizes = [n if index is None else 1 for n, index in zip(array.shape, indices, strict=True)]
     block = lax.dynamic_slice(array, starts, sizes, allow_negative_indices=False)
-    return block.reshape([n for n, index in zip(array.shape, indices, strict=True) if index is None])
+    return block.reshape(
+        [n for n, index in zip(array.shape, indices, strict=True) if index is None]
+    )
 
 
 @stage

@@ -1,0 +1,139 @@
+"""Rates that differ between branches, for the argument `branch_rates` of any tree likelihood.
+
+Each function returns one rate for each node, that of the branch above it. Those that take a
+`name` draw a site of that name, so they are called inside a model.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+
+from phylo_ppl.data import DataError, Tree
+from phylo_ppl.data.arrays import Array, is_traced, on_common_backend
+from phylo_ppl.distributions import checks
+from phylo_ppl.distributions.checks import as_floats
+from phylo_ppl.kernels.inheritance import path_sums, shifted_rates
+
+__all__ = ["autocorrelated", "by_clade", "local", "normalized", "shrinkage", "uncorrelated"]
+
+_LARGEST_LOG_STEP = 6.0
+
+
+def normalized(tree: Tree, branch_rates: Array) -> Array:
+    """Scale rates to a mean of 1, weighted by the lengths of the branches."""
+    _, lengths, rates = on_common_backend(tree.branch_lengths, as_floats(branch_rates))
+    return rates * (lengths.sum() / (rates @ lengths))[..., None]
+
+
+def checked_shifts(tree: Tree, shifts: Array, values: bool = True) -> Array:
+    """Return shifts as floats, or refuse anything but a usable entry for each node."""
+    checks.check_tree_type(tree)
+    shifts = as_floats(shifts)
+    if shifts.shape[-1:] != (tree.num_nodes,):
+        raise DataError(
+            f"shifts has shape {shifts.shape}, but needs an entry for each of the tree's "
+            f"{tree.num_nodes} nodes: the rate of a shift on the branch above it, or 0 for none."
+        )
+    checks.check_rate(shifts, "shifts", values)
+    return shifts
+
+
+def local(tree: Tree, shifts: Array, *, multiply: bool = False, normalize: bool = True) -> Array:
+    """Return the rates of a local clock. The arguments are those of `RandomLocalClock`."""
+    shifts = checked_shifts(tree, shifts)
+    tree.require_branch_lengths()
+    inherit = partial(shifted_rates, tree.parent, multiply=multiply)
+    rates = jnp.vectorize(inherit, signature="(n)->(n)")(shifts)
+    return normalized(tree, rates) if normalize else rates
+
+
+def by_clade(
+    tree: Tree, clades: Sequence[Sequence[str]], rates: Array, *, stem: bool = True
+) -> Array:
+    """Give named clades their own rates, and the rest of the tree rate 1.
+
+    Parameters
+    ----------
+    tree : Tree
+    clades : sequence of sequences of str
+        Each clade is the most recent common ancestor of some tips, with all its descendants.
+        Within nested clades, the innermost decides.
+    rates : array, shape (..., clades)
+    stem : bool
+        Whether the branch that leads to a clade has its rate.
+
+    Examples
+    --------
+    >>> tree = Tree.from_newick("((A:1,B:1):1,C:2);")
+    >>> by_clade(tree, [("A", "B")], [5.0]).tolist()
+    [5.0, 5.0, 1.0, 5.0, 1.0]
+    """
+    nodes = [tree.mrca(*([clade] if isinstance(clade, str) else clade)) for clade in clades]
+    backend, rates, parent = on_common_backend(as_floats(rates), tree.parent)
+    rates = backend.atleast_1d(rates)
+    if rates.shape[-1] != len(nodes):
+        raise DataError(f"rates has {rates.shape[-1]} entries for {len(nodes)} clades.")
+    checks.check_rate(rates, "rates")
+    if not is_traced(*nodes):
+        _check_clades(tree, nodes, stem)
+    # Children precede parents, so of the clades around a branch the innermost has the lowest node.
+    masks = [tree.clade_mask(node) if stem else tree.clade_mask(node)[parent] for node in nodes]
+    around = [backend.where(m, node, len(parent)) for m, node in zip(masks, nodes, strict=True)]
+    innermost = backend.stack([backend.full(len(parent), len(parent)), *around]).argmin(0)
+    return backend.concatenate([backend.ones((*rates.shape[:-1], 1)), rates], -1)[..., innermost]
+
+
+def _check_clades(tree: Tree, nodes: list[int], stem: bool) -> None:
+    for node in nodes:
+        if nodes.count(node) > 1:
+            raise DataError(f"Two clades are the same: {tree.describe_node(node)}. Drop one.")
+        if node == tree.root or (node < tree.num_tips and not stem):
+            covered = "the whole tree" if node == tree.root else "no branch without its stem"
+            raise DataError(
+                f"The clade of {tree.describe_node(node)} covers {covered}. Name other tips."
+            )
+
+
+def uncorrelated(name: str, tree: Tree, sd: Array) -> Array:
+    """Draw each branch's rate on its own from a lognormal of mean 1 (Drummond et al. 2006).
+
+    `sd` is the standard deviation of the rates' logarithms.
+    """
+    return jnp.exp(sd * _deviates(name, tree) - sd**2 / 2)
+
+
+def autocorrelated(name: str, tree: Tree, variance: Array) -> Array:
+    """Let the log rate drift as Brownian motion, from 1 at the root (Thorne and Kishino 2002).
+
+    `variance` is that of the log rate after one unit of time. A node's expected rate is its
+    parent's, and a branch has the mean of the rates at its two ends.
+    """
+    variances = variance * tree.branch_lengths
+    # The root of 0 has no derivative.
+    steps = jnp.sqrt(variances + 1e-300) * _deviates(name, tree) - variances / 2
+    at_nodes = jnp.exp(path_sums(tree.parent, steps))
+    return (at_nodes + at_nodes[tree.parent]) / 2
+
+
+def shrinkage(name: str, tree: Tree, scale: Array) -> Array:
+    """Let each branch multiply its parent's rate, nearly always by about 1: a smooth local clock.
+
+    The log multiplier is ``scale x z exp(z^2 / 4)`` for a standard normal z, which has tails like
+    Student's t with two degrees of freedom, and is then bent to stay within 6 of 0. NUTS can
+    sample this alone. The rates are `normalized`.
+    """
+    deviates = jnp.clip(_deviates(name, tree), -30, 30)
+    steps = scale * deviates * jnp.exp(deviates**2 / 4)
+    steps /= jnp.hypot(1.0, steps / _LARGEST_LOG_STEP)
+    return normalized(tree, jnp.exp(path_sums(tree.parent, steps)))
+
+
+def _deviates(name: str, tree: Tree) -> Array:
+    """Draw a standard normal for each branch, and append 0 for the root."""
+    checks.check_tree_type(tree)
+    prior = dist.Normal(np.zeros(tree.num_nodes - 1)).to_event(1)
+    return jnp.append(numpyro.sample(name, prior), 0.0)
