@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 import xarray as xr
-from jax import Array
 
 from phylo_ppl.analyses.draws import Draws
 from phylo_ppl.analyses.posterior import ChainPosterior
 from phylo_ppl.data import DataError, Tree, limits
+from phylo_ppl.data.arrays import Array
 from phylo_ppl.data.errors import check_count
 from phylo_ppl.data.labelling import Hidden, fold_states, shown_space
 from phylo_ppl.inference.fitting import chosen_seed
@@ -119,7 +119,7 @@ def _draw_events(
     """Fill in the changes of one batch of draws. All arrays have the draws as their first axis."""
     shape, num_nodes = drawn.is_possible.shape, drawn.states.shape[-1]
 
-    def row_of_history(array: np.ndarray, event_ndim: int) -> np.ndarray:
+    def row_of_history(array: Array, event_ndim: int) -> np.ndarray:
         draws, *own = array.shape[: array.ndim - event_ndim]
         rows = np.arange(draws * math.prod(own))
         padded = rows.reshape(draws, *[1] * (len(shape) - 1 - len(own)), *own)
@@ -132,12 +132,9 @@ def _draw_events(
     num_states = process.rates.shape[-1]
     rates = np.where(np.eye(num_states), 0.0, process.rates).reshape(-1, num_states, num_states)
     states = drawn.states.reshape(-1, num_nodes)
-    branches = paths.Branches(
-        row_of_history(process.rates, 2)[history],
-        time,
-        states[history, process.parent[0][node]],
-        states[history, node],
-    )
+    ends = states[history, process.parent[0][node]], states[history, node]
+    matrix = row_of_history(process.rates, 2)[history]
+    branches = paths.Branches(matrix, *map(np.asarray, (time, *ends)))
     if so_far + batches_left * paths.most_changes(rates, branches) > limits.MAX_MAP_EVENTS:
         _check_room(so_far + batches_left * paths.estimate_changes(rates, branches))
     jumps = paths.draw_paths(rates, branches, rng)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from phylo_ppl.kernels import pruning
@@ -44,7 +45,7 @@ def draw_outline(key: Array, process: Process, tips: Array) -> Outline:
     return outline._replace(is_possible=outline.is_possible & is_valid(process, tips))
 
 
-def expected_history(process: Process, tips: Array, included: Array) -> tuple[Array, Array]:
+def expected_history(process: Process, tips: Array, included: np.ndarray) -> tuple[Array, Array]:
     """Return the expected changes (..., from, to) and dwell times (..., states) given the tips.
 
     With the entries of Q taken as independent, the derivative of the log-likelihood by an entry

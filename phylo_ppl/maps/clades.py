@@ -1,12 +1,12 @@
 """The part of a tree that a summary covers, and sums along the tree without a loop over nodes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import numpy as np
 
 from phylo_ppl.data import DataError, Tree
 
-type Clade = int | str | Sequence[str] | None
+type Clade = int | str | Iterable[str] | None
 """A node index, or the names of tips whose common ancestor is meant; None for the whole tree."""
 
 
@@ -15,7 +15,7 @@ def _ancestor(tree: Tree, clade: Clade) -> int:
         return tree.root
     if isinstance(clade, str):
         return tree.mrca(clade)
-    return tree.mrca(*clade) if isinstance(clade, Sequence) or np.ndim(clade) else clade
+    return tree.mrca(*clade) if isinstance(clade, Iterable) else clade
 
 
 def clade_nodes(tree: Tree, clade: Clade) -> np.ndarray:
@@ -25,8 +25,9 @@ def clade_nodes(tree: Tree, clade: Clade) -> np.ndarray:
 
 def clade_branches(tree: Tree, clade: Clade, stem: bool) -> np.ndarray:
     """Mark the nodes whose branches belong to a clade, with or without the one that leads to it."""
-    included = clade_nodes(tree, clade)
-    included[_ancestor(tree, clade)] = stem
+    ancestor = _ancestor(tree, clade)
+    included = tree.clade_mask(ancestor)
+    included[ancestor] = stem
     included[tree.root] = False
     if not included.any():
         raise DataError("A tip has no branch but its stem. Pass stem=True, or name two tips.")
