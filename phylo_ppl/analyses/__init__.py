@@ -1,7 +1,15 @@
 """What a posterior says about the history of a trait, for any model with a `PhyloCTMC` site."""
 
 from phylo_ppl.analyses.ancestral import ancestral_states
+from phylo_ppl.analyses.maps import expected_changes, stochastic_maps
 from phylo_ppl.analyses.rate_matrix import rate_matrix
 from phylo_ppl.analyses.selection import aic_table, likelihood_ratio_test
 
-__all__ = ["aic_table", "ancestral_states", "likelihood_ratio_test", "rate_matrix"]
+__all__ = [
+    "aic_table",
+    "ancestral_states",
+    "expected_changes",
+    "likelihood_ratio_test",
+    "rate_matrix",
+    "stochastic_maps",
+]

@@ -5,7 +5,7 @@ from phylo_ppl.inference.fitting import fit
 from phylo_ppl.inference.gibbs_nuts import GibbsNUTS
 from phylo_ppl.inference.labels import label_axes
 from phylo_ppl.inference.optimization import MaximumLikelihood, maximum_likelihood
-from phylo_ppl.inference.storage import inputs_of, load, save
+from phylo_ppl.inference.storage import inputs_of, load, load_maps, save
 
 __all__ = [
     "ConvergenceWarning",
@@ -16,6 +16,7 @@ __all__ = [
     "inputs_of",
     "label_axes",
     "load",
+    "load_maps",
     "maximum_likelihood",
     "save",
 ]

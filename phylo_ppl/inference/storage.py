@@ -8,6 +8,7 @@ import xarray as xr
 
 from phylo_ppl.data import Characters, DataError, Tree
 from phylo_ppl.io.files import FilePath, replacing
+from phylo_ppl.maps import StochasticMaps
 
 FORMAT_VERSION = 1
 
@@ -64,8 +65,14 @@ def inputs_of(idata: Any) -> tuple[Tree, Any]:
     return Tree.from_xarray(idata.children["tree"].to_dataset()), _read_data(idata.children["data"])
 
 
-def save(idata: xr.DataTree, path: FilePath) -> None:
-    """Write a fit, with its tree and data, as netCDF. An interrupted write loses nothing."""
+def save(idata: xr.DataTree, path: FilePath, *, maps: StochasticMaps | None = None) -> None:
+    """Write a fit, with its tree, data and any `maps`, as netCDF.
+
+    An interrupted write loses nothing. `load` returns the fit, and `load_maps` the maps.
+    """
+    if maps is not None:
+        idata = idata.copy()
+        idata["maps"] = maps.to_xarray()
     with replacing(path) as temporary:
         idata.to_netcdf(temporary, engine="h5netcdf")
 
@@ -76,3 +83,11 @@ def load(path: FilePath) -> xr.DataTree:
     if idata.attrs.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
         raise DataError(f"{path} was written by a newer phylo_ppl. Upgrade to read it.")
     return idata
+
+
+def load_maps(source: FilePath | xr.DataTree) -> StochasticMaps:
+    """Read the maps that were saved with a fit, from its file or from `load`'s result."""
+    idata = source if isinstance(source, xr.DataTree) else load(source)
+    if "maps" not in idata.children:
+        raise DataError("This fit holds no maps. Save them with save(idata, path, maps=maps).")
+    return StochasticMaps.from_xarray(idata.children["maps"])
