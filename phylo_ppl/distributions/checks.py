@@ -53,6 +53,14 @@ def check_rate_matrix(rates: Array, name: str, values: bool = True) -> None:
         check_rate(np.where(np.eye(rates.shape[-1], dtype=bool), 0, rates), name)
 
 
+def common_batch_shape(shapes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
+    """Broadcast the batch shapes of named arguments."""
+    try:
+        return np.broadcast_shapes(*shapes.values())
+    except ValueError:
+        raise DataError(f"The batch shapes {shapes} do not broadcast.") from None
+
+
 def check_tree_type(tree: Tree) -> None:
     """Refuse anything but a `Tree`."""
     if not isinstance(tree, Tree):

@@ -95,6 +95,8 @@ class PhyloCTMC(Distribution):
         self.root = None if isinstance(root, str) else as_floats(root)
         self.branch_rates = None if branch_rates is None else as_floats(branch_rates)
         self.states = None if states is None else tuple(map(str, states))
+        if self.states is not None and len(set(self.states)) < len(self.states):
+            raise DataError(f"states={self.states!r} must be unique names.")
         self.classes = _class_names(classes)
         if isinstance(root, str):
             check_choice("root", root, ("flat", "stationary", "fitzjohn"))
@@ -127,12 +129,7 @@ class PhyloCTMC(Distribution):
         for name in ("root", "branch_rates"):
             if getattr(self, name) is not None:
                 shapes[name] = getattr(self, name).shape[:-1]
-        try:
-            return np.broadcast_shapes(*shapes.values())
-        except ValueError:
-            raise DataError(
-                f"The batch shapes of the arguments do not broadcast: {shapes}."
-            ) from None
+        return checks.common_batch_shape(shapes)
 
     @property
     def process(self) -> kernel.Process:
@@ -154,6 +151,7 @@ class PhyloCTMC(Distribution):
             raise TypeError("The observed value must be an array. Pass obs=data.tips(tree).")
         tips = as_floats(value)
         checks.check_tips(tips, self.tree, self.event_shape[1], self._validate_args)
+        checks.common_batch_shape({"distribution": self.batch_shape, "value": tips.shape[:-2]})
         return tips
 
     def log_prob(self, value: Array, intermediates: list[Any] | None = None) -> Array:

@@ -6,11 +6,12 @@ of them a library call. Past that, each step costs about 100 times more.
 
 from collections.abc import Callable
 from functools import reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_batching import sequential_vmap
+from jax.custom_batching import custom_vmap
 from jax.experimental.xla_metadata import xla_metadata_call
 
 # Sizes up to which a fused product beats a call to the matrix library.
@@ -78,4 +79,18 @@ def one_at_a_time[F: Callable](function: F) -> F:
     Plain ``vmap`` would run both sides of each ``cond``, and copy whole buffers in each step of
     a ``while_loop``.
     """
-    return jax.jit(sequential_vmap(function))  # type: ignore[return-value]
+    wrapped = custom_vmap(function)
+
+    @wrapped.def_vmap
+    def loop(size: int, batched: list, *arguments: Any) -> tuple[Any, Any]:
+        # `jax.hessian` gets here with nothing batched, which JAX's `sequential_vmap` cannot take.
+        mapped = any(jax.tree.leaves(batched))
+
+        def element(index: Array) -> Any:
+            own = jax.tree.map(lambda b, x: read(x, index) if b else x, batched, list(arguments))
+            return wrapped(*own)
+
+        result = lax.map(element, jnp.arange(size)) if mapped else wrapped(*arguments)
+        return result, jax.tree.map(lambda _: mapped, result)
+
+    return jax.jit(wrapped)  # type: ignore[return-value]
