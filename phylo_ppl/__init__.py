@@ -15,11 +15,18 @@ from phylo_ppl.analyses import (
 )
 from phylo_ppl.data import Characters, DataError, Tree, match
 from phylo_ppl.distributions import (
+    BrownianMotion,
+    CorrelatedBrownianMotion,
+    EarlyBurst,
     HiddenRates,
     Mk,
+    OrnsteinUhlenbeck,
+    PagelLambda,
     PhyloCTMC,
+    PhyloNormal,
     RandomLocalClock,
     RateShifts,
+    clade_regimes,
     clocks,
     rates,
 )
@@ -56,20 +63,27 @@ from phylo_ppl.maps import (
 from phylo_ppl.simulation import simulate_tree
 
 __all__ = [
+    "BrownianMotion",
     "Characters",
     "ConvergenceWarning",
+    "CorrelatedBrownianMotion",
     "DataError",
+    "EarlyBurst",
     "GibbsNUTS",
     "HiddenRates",
     "MaximumLikelihood",
     "Mk",
+    "OrnsteinUhlenbeck",
+    "PagelLambda",
     "PhyloCTMC",
+    "PhyloNormal",
     "RandomLocalClock",
     "RateShifts",
     "StochasticMaps",
     "Tree",
     "aic_table",
     "ancestral_states",
+    "clade_regimes",
     "clocks",
     "convergence_problems",
     "data",

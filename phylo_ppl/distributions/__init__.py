@@ -2,7 +2,31 @@
 
 from phylo_ppl.distributions import clocks, rates
 from phylo_ppl.distributions.ctmc import PhyloCTMC
+from phylo_ppl.distributions.diffusions import (
+    BrownianMotion,
+    CorrelatedBrownianMotion,
+    EarlyBurst,
+    OrnsteinUhlenbeck,
+    PagelLambda,
+    clade_regimes,
+)
 from phylo_ppl.distributions.families import HiddenRates, Mk
+from phylo_ppl.distributions.normal import PhyloNormal
 from phylo_ppl.distributions.shifts import RandomLocalClock, RateShifts
 
-__all__ = ["HiddenRates", "Mk", "PhyloCTMC", "RandomLocalClock", "RateShifts", "clocks", "rates"]
+__all__ = [
+    "BrownianMotion",
+    "CorrelatedBrownianMotion",
+    "EarlyBurst",
+    "HiddenRates",
+    "Mk",
+    "OrnsteinUhlenbeck",
+    "PagelLambda",
+    "PhyloCTMC",
+    "PhyloNormal",
+    "RandomLocalClock",
+    "RateShifts",
+    "clade_regimes",
+    "clocks",
+    "rates",
+]
