@@ -9,7 +9,7 @@ import xarray as xr
 from phylo_ppl.io.files import FilePath, write_text
 
 _FORMULA = re.compile(r"\s*+[-+=@\uff0d\uff0b\uff1d\uff20]|[\t\r\n]")
-_NUMBER = re.compile(r"[-+][0-9]*+\.?[0-9]++")
+_NUMBER = re.compile(r"[-+][0-9]++(?:\.[0-9]++)?")
 
 
 def write_csv(table: pd.DataFrame | pd.Series | xr.DataArray | xr.Dataset, path: FilePath) -> None:
