@@ -49,6 +49,6 @@ def _parse_pairs(text: str) -> dict[str, Annotation]:
 
 def _parse_scalar(token: str) -> float | str:
     try:
-        return token if "_" in token else float(token)
+        return unquote_label(token) if "_" in token else float(token)
     except ValueError:
         return unquote_label(token)
