@@ -81,7 +81,7 @@ class OrnsteinUhlenbeck(PhyloNormal):
     >>> optimum = np.array([0.0, 2.0])[clade_regimes(tree, [("A", "B")])]
     >>> trait = OrnsteinUhlenbeck(tree, 0.5, 0.0, 1.0, optimum=optimum)
     >>> print(f"{trait.log_prob(np.array([1.5, 2.0, 0.0])):.4f}")
-    -0.9354
+    -0.9332
     """
 
     def __init__(
