@@ -1,6 +1,18 @@
 """Matplotlib figures of trees, states, maps and rates. Each takes `ax` and returns it."""
 
+from phylo_ppl.plots.changes import plot_changes, plot_changes_through_time
+from phylo_ppl.plots.histories import plot_map, plot_maps
 from phylo_ppl.plots.nodes import plot_pies, plot_states
+from phylo_ppl.plots.rates import plot_rates
 from phylo_ppl.plots.trees import plot_tree
 
-__all__ = ["plot_pies", "plot_states", "plot_tree"]
+__all__ = [
+    "plot_changes",
+    "plot_changes_through_time",
+    "plot_map",
+    "plot_maps",
+    "plot_pies",
+    "plot_rates",
+    "plot_states",
+    "plot_tree",
+]

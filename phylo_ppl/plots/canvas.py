@@ -6,7 +6,6 @@ Labels and keys get their room inside the axes, so a plot also fits one panel of
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
-import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection, PolyCollection
@@ -14,12 +13,14 @@ from matplotlib.ticker import MaxNLocator
 
 from phylo_ppl.data import Tree
 from phylo_ppl.data.errors import check_choice
+from phylo_ppl.plots.axes import clear_axes, new_axes, style_chart
 from phylo_ppl.plots.clades import GAP, CladeBar, Clades, clade_bars
 from phylo_ppl.plots.geometry import Fan, Placement, Rectangle
 from phylo_ppl.plots.keys import Key, size_in_points
 from phylo_ppl.plots.text import FONT_SIZE, INK, PLAIN, is_species, tip_label, widest
 
 type Layout = Literal["auto", "rectangular", "fan"]
+type TipMarks = Literal["dots", "band"] | None
 type TipLabels = bool | Iterable[str] | Mapping[str, str] | None
 
 _MOST_TIPS_UPRIGHT = 80
@@ -42,22 +43,18 @@ class TreeOptions(TypedDict, total=False):
     ladderize: bool
 
 
-def new_axes(width: float, height: float, margins: Sequence[float] = (8, 8, 8, 8)) -> Axes:
-    """Make a figure around axes of a size in points, with margins left, bottom, right and top."""
-    left, bottom, right, top = margins
-    whole = np.array([left + width + right, bottom + height + top])
-    figure = plt.figure(figsize=tuple(whole / 72), layout="none")
-    return figure.add_axes(tuple(np.array([left, bottom, width, height]) / np.tile(whole, 2)))
-
-
 class Canvas:
-    """Axes that are ready for a tree's branches. `tip_marks` keeps room for a mark at each tip."""
+    """Axes that are ready for a tree's branches.
+
+    `tips` keeps room at the tips: for a "band" where they are crowded, or also for "dots" where
+    they are not.
+    """
 
     def __init__(
         self,
         tree: Tree,
         keys: Sequence[Key] = (),
-        tip_marks: bool = False,
+        tips: TipMarks = None,
         *,
         ax: Axes | None = None,
         layout: Layout = "auto",
@@ -87,7 +84,7 @@ class Canvas:
         self.font_size = self._fitting_font(labels)
         if tip_labels is None and (not is_named or self.font_size < _SMALLEST_FONT):
             labels = {}
-        self._rim = self._mark_room(tip_marks, self._reach)
+        self._rim = self._mark_room(tips)
         names_end = self._rim + widest(labels.values(), self.font_size) + (GAP if labels else 0)
         bars = clade_bars(tree, self.places, clades or {}, self._row_height(self._reach))
         outside = names_end + max((bar.outer_edge for bar in bars), default=0.0)
@@ -99,7 +96,7 @@ class Canvas:
         # Where tips are too close for solid lines, the deep branches are still drawn solid.
         tapered = np.minimum(usual * self.places.clade_sizes**0.25, max(usual, 1.3))
         self.linewidths = tapered if linewidth is None else np.full(tree.num_nodes, linewidth)
-        self._label_tips(labels, aligned=tip_marks and not self.has_room_at_tips)
+        self._label_tips(labels, aligned=bool(tips) and not self.has_room_at_tips)
         for bar in bars:
             self._label_clade(bar, names_end)
         self._add_time_axis(time_axis if tree.has_branch_lengths else False)
@@ -108,7 +105,7 @@ class Canvas:
         tips = self.tree.num_tips
         if self.is_fan:
             side = max(500, 230 + 2.0 * tips) if is_named else np.clip(400 + tips, 440, 680)
-            return new_axes(side, side, (8, 8, 8, 24))
+            return new_axes(side, side)
         rows = max(6.6 * tips, min(15 * tips, 520), 90) if is_named else min(90 + 6 * tips, 680)
         return new_axes(500, rows + 44, (12, 38, 8, 24))
 
@@ -140,13 +137,13 @@ class Canvas:
             fits |= sizes <= 6  # chosen labels must be legible even if two of them touch
         return sizes[np.argmax(fits)] if fits.any() else sizes[-1]
 
-    def _mark_room(self, tip_marks: bool, reach: float) -> float:
-        spacing = self._row_height(0.6 * reach)
+    def _mark_room(self, tips: TipMarks) -> float:
+        spacing = self._row_height(0.6 * self._reach)
         self.has_room_at_tips = spacing >= 3
         self.tip_radius = min(0.46 * spacing, 4.5)
-        if not tip_marks:
-            return 3.0
-        return self.tip_radius + 3 if self.has_room_at_tips else _BAND_WIDTH + 5
+        if tips and not self.has_room_at_tips:
+            return _BAND_WIDTH + 5
+        return 3.5 + (self.tip_radius if tips == "dots" else 0)
 
     def _set_limits(self, inside: float) -> None:
         """Scale the axes so that the tree takes `inside` points from root to tips."""
@@ -162,9 +159,7 @@ class Canvas:
             start = self.shape.height + 2 * GAP * self.point
             self.ax.set_xlim(start, start - width * self.point)
             self.ax.set_ylim(self.tree.num_tips - 0.25, -0.75 - self._header / self.row_height)
-        self.ax.set(xticks=[], yticks=[], facecolor="none")
-        self.ax.spines[:].set_visible(False)
-        self.ax.grid(False)
+        clear_axes(self.ax)
 
     def _outward_text(self, text: str, depth: float, row: float, **style: Any) -> None:
         angle = float(self.shape.direction(row))
@@ -212,11 +207,11 @@ class Canvas:
         labels = [f"{age:.6g}" for age in ages]
         self._add_crossings(height - ages, -0.5, self.tree.num_tips - 0.5, _GRID, 0.6)
         if isinstance(self.shape, Rectangle):
-            self.ax.spines["bottom"].set(visible=True, bounds=(0, height), color=INK, linewidth=0.7)
+            style_chart(self.ax, title, None)
+            self.ax.spines["bottom"].set_bounds(0, height)
             self.ax.set_xticks(ages, labels)
-            self.ax.tick_params(labelsize=FONT_SIZE - 1, colors=INK, width=0.7, length=3)
             middle = (2 * GAP + height / self.point / 2) / self._size[0]
-            self.ax.set_xlabel(title, x=middle, fontsize=FONT_SIZE, color=INK, **PLAIN)
+            self.ax.xaxis.label.set_x(middle)
             return
         rim = self.shape.hub + height
         lines = [[(rim - age, 0), (rim - age, -3 * self.point)] for age in ages]

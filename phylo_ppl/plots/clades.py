@@ -1,15 +1,16 @@
 """Named bars beside the clades of a tree."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from phylo_ppl.data import Tree
+from phylo_ppl.maps.clades import Clade, clade_nodes
 from phylo_ppl.plots.geometry import Placement
 from phylo_ppl.plots.text import FONT_SIZE, widest
 
-type Clades = Mapping[str, int | str | Sequence[str]]
+type Clades = Mapping[str, Clade]
 
 GAP = 5.0
 
@@ -35,7 +36,9 @@ class CladeBar:
 
 def clade_bars(tree: Tree, places: Placement, clades: Clades, row_height: float) -> list[CladeBar]:
     """Arrange the bars so that each lies outside those of the clades within it."""
-    nodes = {str(name): _find_node(tree, clade) for name, clade in clades.items()}
+    nodes = {
+        str(name): np.flatnonzero(clade_nodes(tree, clade))[-1] for name, clade in clades.items()
+    }
     bars: list[CladeBar] = []
     for name, node in sorted(nodes.items(), key=lambda item: item[1]):
         first, size = places.first_rows[node], places.clade_sizes[node]
@@ -43,10 +46,3 @@ def clade_bars(tree: Tree, places: Placement, clades: Clades, row_height: float)
         fits = widest([name], FONT_SIZE) < size * row_height
         bars.append(CladeBar(name, first, first + size - 1, max(inner, default=0.0), fits))
     return bars
-
-
-def _find_node(tree: Tree, clade: int | str | Sequence[str]) -> int:
-    if isinstance(clade, int | np.integer):
-        tree.clade_mask(clade)  # refuses an index that is out of range
-        return int(clade)
-    return int(tree.mrca(*([clade] if isinstance(clade, str) else clade)))

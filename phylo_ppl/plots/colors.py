@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 from matplotlib import colormaps
-from matplotlib.colors import is_color_like, to_rgb
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Colormap, ListedColormap, LogNorm, Normalize, is_color_like, to_rgb
 from matplotlib.typing import ColorType
 
 from phylo_ppl.data import DataError
@@ -64,6 +65,38 @@ class Palette:
         ranked = np.sort(np.column_stack([np.zeros(len(joint)), observed]), axis=1)
         lead = ranked[:, -1:] - ranked[:, -2:-1]
         return np.clip(lead * color + (1 - lead) * UNCERTAIN, 0, 1)
+
+
+def color_scale(
+    values: np.ndarray,
+    log: bool = False,
+    cmap: str | Colormap | None = None,
+    limits: tuple[float, float] | None = None,
+) -> ScalarMappable:
+    """Return a colour scale that spans the finite values."""
+    known = values[np.isfinite(values)]
+    if not known.size:
+        raise DataError("There is no finite value to colour the tree by.")
+    if log and (known <= 0).any():
+        raise DataError(
+            f"log=True needs positive values, but one is {known.min():g}. Use a linear scale, or "
+            "put NaN in its place."
+        )
+    low, high = (known.min(), known.max()) if limits is None else limits
+    if limits is None and high - low <= 1e-9 * abs(high):
+        low, high = (low / 2, high * 2) if low > 0 else (low - 1, high + 1)
+    if not (0 if log else -np.inf) < low < high:
+        raise DataError(f"limits={limits!r} must rise, and be positive on a log scale.")
+    # The yellow end of viridis is too pale for thin lines on white.
+    usual = ListedColormap(colormaps["viridis"](np.linspace(0, 0.92, 256)))
+    colormap = usual if cmap is None else colormaps.get_cmap(cmap)
+    norm = (LogNorm if log else Normalize)(low, high)
+    return ScalarMappable(norm, colormap.with_extremes(bad=UNCERTAIN))
+
+
+def ink_on(background: Sequence[float] | np.ndarray) -> str:
+    """Return black or white, whichever is easier to read on a colour."""
+    return "black" if np.dot(background[:3], [0.3, 0.59, 0.11]) > 0.5 else "white"
 
 
 def _default_hues(count: int) -> list[tuple[float, float, float]]:

@@ -7,6 +7,7 @@ import xarray as xr
 
 from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.labelling import StateSpace
+from phylo_ppl.maps import StochasticMaps
 
 
 def check_tree(tree: object) -> None:
@@ -16,6 +17,16 @@ def check_tree(tree: object) -> None:
             f"The first argument must be a Tree, not {type(tree).__name__}. A fit's tree is "
             "phylo_ppl.inputs_of(idata)[0]."
         )
+
+
+def check_maps(maps: object) -> None:
+    """Refuse anything but the maps of one character."""
+    if not isinstance(maps, StochasticMaps):
+        raise DataError(
+            f"The first argument must be the result of stochastic_maps or read_simmap, not "
+            f"{type(maps).__name__}."
+        )
+    maps.require_one_character()
 
 
 def per_node(tree: Tree, values: Any, argument: str) -> np.ndarray:

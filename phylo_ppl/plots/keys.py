@@ -14,7 +14,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 from matplotlib.transforms import Affine2D, ScaledTranslation
 
-from phylo_ppl.plots.colors import UNCERTAIN, Palette
+from phylo_ppl.plots.colors import Palette
 from phylo_ppl.plots.text import FONT_SIZE, INK, PLAIN, widest
 
 type Key = Callable[[Axes, bool], tuple[float, float]]
@@ -45,15 +45,17 @@ def add_legend(ax: Axes, handles: Sequence[Any], labels: Sequence[str], **style:
     return legend
 
 
-def state_key(palette: Palette, title: str | None = None, uncertain: str | None = None) -> Key:
-    """Return a legend of states. `uncertain` is the label for grey, where a plot uses it."""
+def state_key(
+    palette: Palette, title: str | None = None, extra: Mapping[str, Any] | None = None
+) -> Key:
+    """Return a legend of states. `extra` gives more labels and their colours."""
     num_classes = len(palette.space.classes)
     order = np.arange(len(palette.rgb)).reshape(num_classes, -1).T.ravel()
     handles = [Patch(color=color, linewidth=0) for color in palette.rgb[order]]
     labels = [palette.space.names[state] for state in order]
-    if uncertain:
-        handles.append(Patch(color=UNCERTAIN, linewidth=0))
-        labels.append(uncertain)
+    for label, color in (extra or {}).items():
+        handles.append(Patch(color=color, linewidth=0))
+        labels.append(label)
 
     def draw(ax: Axes, flat: bool) -> tuple[float, float]:
         fitting = max(1, int(size_in_points(ax)[0] / (widest(labels, FONT_SIZE) + 3 * FONT_SIZE)))

@@ -4,15 +4,14 @@ from typing import Any, Unpack
 
 import numpy as np
 import xarray as xr
-from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
-from matplotlib.colors import Colormap, ListedColormap, LogNorm, Normalize, to_rgb
+from matplotlib.colors import Colormap, to_rgb
 from numpy.typing import ArrayLike
 
 from phylo_ppl.data import DataError, Tree
 from phylo_ppl.plots.canvas import Canvas, TreeOptions
-from phylo_ppl.plots.colors import UNCERTAIN, Colors, Palette
+from phylo_ppl.plots.colors import Colors, Palette, color_scale
 from phylo_ppl.plots.inputs import check_tree, per_node, plain_space
 from phylo_ppl.plots.keys import Key, color_bar_key, size_key, state_key
 from phylo_ppl.plots.text import INK
@@ -114,33 +113,6 @@ def plot_tree(
     if marks is not None:
         _mark_branches(canvas, per_node(tree, marks, "marks").astype(float))
     return canvas.ax
-
-
-def color_scale(
-    values: np.ndarray,
-    log: bool = False,
-    cmap: str | Colormap | None = None,
-    limits: tuple[float, float] | None = None,
-) -> ScalarMappable:
-    """Return a colour scale that spans the finite values."""
-    known = values[np.isfinite(values)]
-    if not known.size:
-        raise DataError("There is no finite value to colour the tree by.")
-    if log and (known <= 0).any():
-        raise DataError(
-            f"log=True needs positive values, but one is {known.min():g}. Use a linear scale, or "
-            "put NaN in its place."
-        )
-    low, high = (known.min(), known.max()) if limits is None else limits
-    if limits is None and high - low <= 1e-9 * abs(high):
-        low, high = (low / 2, high * 2) if low > 0 else (low - 1, high + 1)
-    if not (0 if log else -np.inf) < low < high:
-        raise DataError(f"limits={limits!r} must rise, and be positive on a log scale.")
-    # The yellow end of viridis is too pale for thin lines on white.
-    usual = ListedColormap(colormaps["viridis"](np.linspace(0, 0.92, 256)))
-    colormap = usual if cmap is None else colormaps.get_cmap(cmap)
-    norm = (LogNorm if log else Normalize)(low, high)
-    return ScalarMappable(norm, colormap.with_extremes(bad=UNCERTAIN))
 
 
 def _paint_gradients(canvas: Canvas, values: np.ndarray, scale: ScalarMappable) -> None:

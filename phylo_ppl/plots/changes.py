@@ -1,0 +1,124 @@
+"""How often a trait changed, and when."""
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+
+from phylo_ppl.data.labelling import Hidden
+from phylo_ppl.maps import StochasticMaps
+from phylo_ppl.maps.clades import Clade
+from phylo_ppl.plots.axes import new_axes, style_chart
+from phylo_ppl.plots.colors import Colors, Palette
+from phylo_ppl.plots.inputs import check_maps, one_character
+from phylo_ppl.plots.keys import add_legend
+from phylo_ppl.plots.text import FONT_SIZE, INK, PLAIN, widest
+
+_MOST_ROWS, _MOST_CURVES, _MOST_BARS = 20, 6, 70
+_DASHES = ["-", "--", ":", "-.", (0, (6, 1, 1, 1, 1, 1)), (0, (8, 4))]
+
+
+def plot_changes(
+    maps: StochasticMaps,
+    *,
+    hidden: Hidden = "sum",
+    clade: Clade = None,
+    colors: Colors = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw the posterior of the number of changes of each kind, with its median and 95% interval.
+
+    Each kind has the colour of the state that it leads to. Of over 20, the commonest are shown.
+
+    Parameters
+    ----------
+    maps : StochasticMaps
+        Of one character.
+    hidden, clade
+        As for `StochasticMaps.changes`.
+    colors, ax
+        As for `plot_pies`.
+    """
+    check_maps(maps)
+    changes = one_character(maps.changes(hidden=hidden, clade=clade))
+    palette = Palette.of(maps.shown(hidden).space, colors)
+    kinds, labels, note = _commonest(changes, _MOST_ROWS)
+    if ax is None:
+        ax = new_axes(360, 20 + 36 * len(kinds), (widest(labels, FONT_SIZE) + 18, 38, 14, 24))
+    counts = [changes.values[..., source, target].ravel() for source, target in kinds]
+    largest = max(1, *(int(np.quantile(draws, 0.999)) for draws in counts))
+    step = 1 + largest // _MOST_BARS
+    edges = np.arange(0, largest + step + 1, step) - 0.5
+    for row, ((_, target), draws) in enumerate(zip(kinds, counts, strict=True)):
+        heights = np.histogram(draws, edges)[0]
+        tops = row - 0.68 * heights / heights.max()
+        ax.stairs(tops, edges, baseline=row, fill=True, color=palette.rgb[target], linewidth=0)
+        low, median, high = np.quantile(draws, [0.025, 0.5, 0.975], method="inverted_cdf")
+        ax.plot([low, high], [row + 0.1] * 2, color=INK, linewidth=1.1, gid="interval")
+        ax.plot(median, row + 0.1, "o", color=INK, markersize=3.5, gid="median")
+    ax.set_yticks(np.arange(len(kinds)) - 0.15, labels, **PLAIN)
+    ax.set(xlim=(edges[0] - 0.02 * largest, edges[-1]), ylim=(len(kinds) - 0.6, -0.85))
+    ax.locator_params(axis="x", integer=True)
+    style_chart(ax, f"Number of changes{note}", None)
+    return ax
+
+
+def plot_changes_through_time(
+    maps: StochasticMaps,
+    bins: Any = 20,
+    *,
+    per_lineage: bool = True,
+    hidden: Hidden = "sum",
+    clade: Clade = None,
+    colors: Colors = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw the mean number of changes in each interval of time, with its 95% interval.
+
+    Of over six kinds of change, the commonest are shown.
+
+    Parameters
+    ----------
+    maps, hidden, clade, colors, ax
+        As for `plot_changes`.
+    bins : int or sequence of float
+        As for `StochasticMaps.changes_through_time`.
+    per_lineage : bool
+        Divide by the branch length in each interval. Plain counts rise towards the present just
+        because there are more lineages.
+    """
+    check_maps(maps)
+    changes = one_character(maps.changes_through_time(bins, hidden=hidden, clade=clade))
+    palette = Palette.of(maps.shown(hidden).space, colors)
+    kinds, labels, note = _commonest(changes, _MOST_CURVES)
+    ax = ax or new_axes(400, 220, (58, 38, 14, 24))
+    edges = np.append(changes["younger"].values, changes["older"].values[-1])
+    lengths = changes["branch_length"].values
+    divisor = np.where(lengths > 0, lengths if per_lineage else 1, np.nan)
+    curves = []
+    for position, (source, target) in enumerate(kinds):
+        draws = changes.values[..., source, target].reshape(-1, len(lengths))
+        low, high = np.quantile(draws, [0.025, 0.975], axis=0) / divisor
+        color = palette.rgb[target]
+        dashes = _DASHES[sum(target == earlier for _, earlier in kinds[:position])]
+        ax.stairs(high, edges, baseline=low, fill=True, color=color, alpha=0.14, linewidth=0)
+        style: dict[str, Any] = {"color": color, "linestyle": dashes, "linewidth": 1.6}
+        curves += ax.plot(changes["age"], draws.mean(0) / divisor, gid="mean", **style)
+    ax.set(xlim=(edges[-1], edges[0]), ylim=(0, ax.get_ylim()[1] * 1.18))
+    title = note.strip(" ()") or None
+    add_legend(ax, curves, labels, loc="upper center", ncols=2, handlelength=2.2, title=title)
+    unit = "Changes per lineage and unit of time" if per_lineage else "Number of changes"
+    style_chart(ax, "Time before present", unit)
+    return ax
+
+
+def _commonest(changes: xr.DataArray, most: int) -> tuple[list[tuple[int, int]], list[str], str]:
+    """Return the kinds of change to show, their labels, and a note if some are left out."""
+    names = changes["from_state"].values
+    totals = changes.values.reshape(-1, len(names), len(names)).sum(0)
+    found = np.argwhere(totals > 0 if totals.any() else ~np.eye(len(names), dtype=bool))
+    kept = np.sort(np.argsort(-totals[tuple(found.T)], kind="stable")[:most])
+    kinds = [(source, target) for source, target in found[kept].tolist()]
+    note = f" (the {most} commonest of {len(found)} kinds)" if len(found) > most else ""
+    return kinds, [f"{names[source]} → {names[target]}" for source, target in kinds], note
