@@ -104,7 +104,7 @@ class Canvas:
     def _new_axes(self, is_named: bool) -> Axes:
         tips = self.tree.num_tips
         if self.is_fan:
-            side = max(500, 230 + 2.0 * tips) if is_named else np.clip(400 + tips, 440, 680)
+            side = max(540, 230 + 2.0 * tips) if is_named else np.clip(400 + tips, 440, 680)
             return new_axes(side, side)
         rows = max(6.6 * tips, min(15 * tips, 520), 90) if is_named else min(90 + 6 * tips, 680)
         return new_axes(500, rows + 44, (12, 38, 8, 24))
@@ -261,7 +261,8 @@ class Canvas:
         firsts = firsts[np.argsort(-np.abs(rows[nodes] - rows[parent[nodes]])[firsts])]
         child, above = nodes[firsts], parent[nodes[firsts]]
         links = self.shape.crossings(depths[above], rows[above], rows[child])
-        style: dict[str, Any] = {"capstyle": "projecting", "joinstyle": "round", "snap": False}
+        style: dict[str, Any] = {"capstyle": "projecting", "joinstyle": "round"}
+        style["snap"] = self.has_room_at_tips and not self.is_fan
         for gid, paths, which in [("links", links, firsts), ("branches", list(lines), slice(None))]:
             widths = self.linewidths[nodes[which]]
             self.add(LineCollection(paths, colors=colors[which], lw=widths, gid=gid, **style))

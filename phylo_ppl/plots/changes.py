@@ -47,16 +47,22 @@ def plot_changes(
     if ax is None:
         ax = new_axes(360, 20 + 36 * len(kinds), (widest(labels, FONT_SIZE) + 18, 38, 14, 24))
     counts = [changes.values[..., source, target].ravel() for source, target in kinds]
-    largest = max(1, *(int(np.quantile(draws, 0.999)) for draws in counts))
+    # A rate that the data cannot bound gives a long tail, which must not squeeze out the rest.
+    upper_quartile, extreme = np.quantile(counts, [0.75, 0.999], axis=1).max(1)
+    largest = int(np.clip(extreme, 1, 3 * upper_quartile + 10))
     step = 1 + largest // _MOST_BARS
     edges = np.arange(0, largest + step + 1, step) - 0.5
     for row, ((_, target), draws) in enumerate(zip(kinds, counts, strict=True)):
         heights = np.histogram(draws, edges)[0]
-        tops = row - 0.68 * heights / heights.max()
+        tops = row - 0.68 * heights / max(heights.max(), 1)
         ax.stairs(tops, edges, baseline=row, fill=True, color=palette.rgb[target], linewidth=0)
         low, median, high = np.quantile(draws, [0.025, 0.5, 0.975], method="inverted_cdf")
         ax.plot([low, high], [row + 0.1] * 2, color=INK, linewidth=1.1, gid="interval")
         ax.plot(median, row + 0.1, "o", color=INK, markersize=3.5, gid="median")
+        if high > edges[-1]:
+            end: dict[str, Any]
+            end = {"xy": (edges[-1], row + 0.1), "xytext": (0, 2), "textcoords": "offset points"}
+            ax.annotate(f"to {high:,} →", ha="right", fontsize=7, color=INK, **end)
     ax.set_yticks(np.arange(len(kinds)) - 0.15, labels, **PLAIN)
     ax.set(xlim=(edges[0] - 0.02 * largest, edges[-1]), ylim=(len(kinds) - 0.6, -0.85))
     ax.locator_params(axis="x", integer=True)
@@ -105,7 +111,9 @@ def plot_changes_through_time(
         ax.stairs(high, edges, baseline=low, fill=True, color=color, alpha=0.14, linewidth=0)
         style: dict[str, Any] = {"color": color, "linestyle": dashes, "linewidth": 1.6}
         curves += ax.plot(changes["age"], draws.mean(0) / divisor, gid="mean", **style)
-    ax.set(xlim=(edges[-1], edges[0]), ylim=(0, ax.get_ylim()[1] * 1.18))
+    # One change among the few oldest lineages is a huge rate, so the band may leave the frame.
+    peak = max(np.nanmax(curve.get_ydata()) for curve in curves)
+    ax.set(xlim=(edges[-1], edges[0]), ylim=(0, 1.18 * min(ax.get_ylim()[1], 3 * peak or 1)))
     title = note.strip(" ()") or None
     add_legend(ax, curves, labels, loc="upper center", ncols=2, handlelength=2.2, title=title)
     unit = "Changes per lineage and unit of time" if per_lineage else "Number of changes"
