@@ -54,7 +54,7 @@ def plot_changes(
     edges = np.arange(0, largest + step + 1, step) - 0.5
     for row, ((_, target), draws) in enumerate(zip(kinds, counts, strict=True)):
         heights = np.histogram(draws, edges)[0]
-        tops = row - 0.68 * heights / max(heights.max(), 1)
+        tops = row - 0.68 * heights / heights.max(initial=1)
         ax.stairs(tops, edges, baseline=row, fill=True, color=palette.rgb[target], linewidth=0)
         low, median, high = np.quantile(draws, [0.025, 0.5, 0.975], method="inverted_cdf")
         ax.plot([low, high], [row + 0.1] * 2, color=INK, linewidth=1.1, gid="interval")
@@ -112,7 +112,7 @@ def plot_changes_through_time(
         style: dict[str, Any] = {"color": color, "linestyle": dashes, "linewidth": 1.6}
         curves += ax.plot(changes["age"], draws.mean(0) / divisor, gid="mean", **style)
     # One change among the few oldest lineages is a huge rate, so the band may leave the frame.
-    peak = max(np.nanmax(curve.get_ydata()) for curve in curves)
+    peak = np.nanmax(np.array([curve.get_ydata() for curve in curves]))
     ax.set(xlim=(edges[-1], edges[0]), ylim=(0, 1.18 * min(ax.get_ylim()[1], 3 * peak or 1)))
     title = note.strip(" ()") or None
     add_legend(ax, curves, labels, loc="upper center", ncols=2, handlelength=2.2, title=title)

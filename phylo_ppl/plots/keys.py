@@ -33,13 +33,13 @@ def size_in_points(artist: Artist) -> np.ndarray:
 
 def add_legend(ax: Axes, handles: Sequence[Any], labels: Sequence[str], **style: Any) -> Legend:
     """Add a legend whose labels are plain text. It leaves an earlier legend in place."""
-    defaults: dict[str, Any]
     defaults = {"frameon": False, "fontsize": FONT_SIZE, "title_fontsize": FONT_SIZE}
     spacing = {"borderaxespad": 0, "borderpad": 0, "columnspacing": 1.3, "handletextpad": 0.5}
     boxes = {"handlelength": 1.1, "handleheight": 1.0, "labelspacing": 0.35, "alignment": "left"}
     if earlier := ax.get_legend():
         ax.add_artist(earlier)
-    legend = ax.legend(handles, labels, **(defaults | spacing | boxes | style))
+    style = defaults | spacing | boxes | style
+    legend = ax.legend(handles, labels, **style)
     for text in (*legend.get_texts(), legend.get_title()):
         text.set(color=INK, **PLAIN)
     return legend

@@ -115,8 +115,8 @@ def _draw_arrow(
     is_above = left @ [-np.sin(np.radians(angle)), np.cos(np.radians(angle))] > 0
     place: dict[str, Any] = {"rotation": angle, "rotation_mode": "anchor", "ha": "center"}
     x, y = (start + end) / 2 + 0.08 * left
-    font = {"fontsize": (FONT_SIZE - 1) * shrink, "color": INK}
-    ax.text(x, y, label, va="bottom" if is_above else "top", **place, **font)
+    place |= {"fontsize": (FONT_SIZE - 1) * shrink, "color": INK}
+    ax.text(x, y, label, va="bottom" if is_above else "top", **place)
 
 
 def _draw_grid(median: np.ndarray, names: list[str], ax: Axes | None) -> Axes:
@@ -127,8 +127,9 @@ def _draw_grid(median: np.ndarray, names: list[str], ax: Axes | None) -> Axes:
     ax = ax or new_axes(side, side, (room, 0.72 * room + 18, 78, 24))
     positive = np.where(median > 0, median, np.nan)
     scale = color_scale(positive, log=bool((median > 0).any()))
-    shades = scale.cmap.with_extremes(bad="#f3f3f3")
-    ax.pcolormesh(positive, cmap=shades, norm=scale.norm, edgecolors="white", linewidth=0.6)
+    scale.set_cmap(scale.cmap.with_extremes(bad="#f3f3f3"))
+    shades = scale.to_rgba(positive)
+    ax.pcolormesh(shades, edgecolors="white", linewidth=0.6)
     clear_axes(ax)
     ax.set(ylim=(size, 0), aspect="equal")
     middles = np.arange(size) + 0.5
@@ -140,7 +141,7 @@ def _draw_grid(median: np.ndarray, names: list[str], ax: Axes | None) -> Axes:
     if size <= _MOST_NUMBERED_STATES:
         fitting = min(FONT_SIZE - 1, size_in_points(ax).min() / size / 5)
         for row, column in np.argwhere(np.isfinite(median)):
-            ink = ink_on(shades(scale.norm(positive[row, column])))
+            ink = ink_on(shades[row, column])
             look: dict[str, Any] = {"ha": "center", "va": "center", "color": ink, "size": fitting}
             ax.text(middles[column], middles[row], short_number(median[row, column]), **look)
     bar = ax.figure.colorbar(scale, ax.inset_axes((1.03, 0.2, 0.025, 0.6)))
