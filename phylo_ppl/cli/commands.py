@@ -1,0 +1,122 @@
+"""What each command does, and how it ends."""
+
+import shlex
+import signal
+import sys
+import warnings
+from argparse import Namespace
+from collections.abc import Sequence
+from inspect import Parameter, signature
+from typing import Any
+
+import matplotlib
+
+from phylo_ppl import datasets
+from phylo_ppl.cli import options
+from phylo_ppl.cli.inputs import Inputs
+from phylo_ppl.cli.options import as_flags, given
+from phylo_ppl.cli.parser import build_parser
+from phylo_ppl.cli.recipes import MODEL_OPTIONS, RECIPES, Recipe
+from phylo_ppl.data import DataError
+from phylo_ppl.data.errors import check_count
+from phylo_ppl.inference import ConvergenceWarning, fit, save
+from phylo_ppl.inference.problem import ModelFunction
+from phylo_ppl.io import check_files
+from phylo_ppl.report import write_report
+from phylo_ppl.report.folder import prepare_folder
+
+_READING = [*options.TREE_FILE, *options.DATA_FILE, options.ENCODING]
+_ALL_OPTIONS = [*_READING, *options.MATCHING, *options.SAMPLER, *options.OUTPUT, *MODEL_OPTIONS]
+_FAILED, _INTERRUPTED = 1, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command in `argv`, by default that of the process, and return its exit status."""
+    argv = sys.argv[1:] if argv is None else list(argv)
+    arguments = build_parser().parse_args(argv)
+    arguments.command_line = shlex.join(["phylo-ppl", *argv])
+    matplotlib.use("agg")
+    # A scheduler's request to stop cleans up as Ctrl-C does.
+    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return {"check": _check, "demo": _demo, "fit": _fit}[arguments.command](arguments)
+    except (DataError, OSError) as error:
+        print(f"phylo-ppl: {_explain(error)}", file=sys.stderr)
+        return _FAILED
+    except KeyboardInterrupt:
+        print("\nphylo-ppl: interrupted.", file=sys.stderr)
+        return _INTERRUPTED
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        text = f"{error.filename}: {error.strerror}."
+    else:
+        text = as_flags(str(error), _ALL_OPTIONS)
+    return "\n".join([text, *getattr(error, "__notes__", [])])
+
+
+def _check(arguments: Namespace) -> int:
+    report = check_files(arguments.tree, arguments.data, **given(arguments, _READING))
+    report.problems = [as_flags(problem, _ALL_OPTIONS) for problem in report.problems]
+    print(report)
+    return _FAILED if report.problems else 0
+
+
+def _demo(arguments: Namespace) -> int:
+    defaults = {"seed": 1, "title": "A hidden-rates model of a simulated trait"}
+    origin = {"Source": "The bundled example. Both the tree and the trait are simulated."}
+    recipe = RECIPES["hidden-rates"]
+    arguments = Namespace(**defaults | vars(arguments))
+    return _analyse(arguments, recipe, recipe.build(), Inputs(*datasets.simulated(), origin))
+
+
+def _fit(arguments: Namespace) -> int:
+    recipe = RECIPES[arguments.model]
+    keywords, parameters = given(arguments, MODEL_OPTIONS), signature(recipe.build).parameters
+    for option in MODEL_OPTIONS:
+        if option.keyword in keywords and option not in recipe.options:
+            raise DataError(f"The model {arguments.model} does not take {option.flag}.")
+        parameter = parameters.get(option.keyword) if option in recipe.options else None
+        if parameter and parameter.default is Parameter.empty and option.keyword not in keywords:
+            raise DataError(f"The model {arguments.model} needs {option.flag}.")
+    if "prior" in arguments:
+        keywords["priors"] = dict(arguments.prior)
+    return _analyse(arguments, recipe, recipe.build(**keywords), recipe.read(arguments))
+
+
+def _analyse(arguments: Namespace, recipe: Recipe, model: ModelFunction, inputs: Inputs) -> int:
+    output: dict[str, Any] = given(arguments, options.OUTPUT)
+    output["progress_bar"] = is_verbose = not output.pop("quiet", False)
+    output["layout"] = output.pop("tree_layout", "auto")
+    output["clades"] = {name: inputs.tree.mrca(*tips) for name, tips in output.pop("clade", [])}
+    # Whatever can be refused is refused before the wait.
+    check_count("num_maps", output.get("num_maps", 0), 0)
+    folder = prepare_folder(arguments.out, output.get("overwrite", False))
+
+    def say(text: object) -> None:
+        if is_verbose:
+            print(text, file=sys.stderr)
+
+    say(inputs.tree)
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        sampler = given(arguments, options.SAMPLER)
+        idata = fit(model, inputs.tree, inputs.data, progress_bar=is_verbose, **sampler)
+    say("Writing the report.")
+    origin = inputs.origin | {"Command": arguments.command_line}
+    try:
+        report = write_report(
+            model, idata, folder, origin=origin, sections=recipe.sections, **output
+        )
+    except Exception as error:
+        rescued = folder / f"rescued-fit-{idata.attrs['created_at'].replace(':', '')}.nc"
+        save(idata, rescued)
+        error.add_note(f"The report failed, but the draws are safe in {rescued}.")
+        raise
+    print(report.verdict)
+    for caution in report.cautions:
+        print("-", as_flags(caution, _ALL_OPTIONS))
+    print(f"Open {report.path}")
+    return 0

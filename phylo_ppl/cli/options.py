@@ -1,0 +1,153 @@
+"""Command-line options. Each is a keyword of the Python API, spelled with dashes."""
+
+import ast
+import re
+from argparse import SUPPRESS, ArgumentTypeError, Namespace, _ActionsContainer
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import numpyro.distributions as dist
+
+
+class Option:
+    """One keyword, with the settings of `argparse`. Unless it is given, the API's default holds."""
+
+    def __init__(self, keyword: str, help: str, **settings: Any) -> None:
+        self.keyword, self.help, self.settings = keyword, help, settings
+        self.flag = "--" + keyword.replace("_", "-")
+
+    def add_to(self, parser: _ActionsContainer) -> None:
+        """Declare the option."""
+        help = self.help.replace("%", "%%")
+        parser.add_argument(self.flag, default=SUPPRESS, help=help, **self.settings)
+
+
+def given(arguments: Namespace, options: Iterable[Option]) -> dict[str, Any]:
+    """Return the keywords among `options` that the user gave."""
+    values = vars(arguments)
+    return {one.keyword: values[one.keyword] for one in options if one.keyword in values}
+
+
+def as_flags(message: str, options: Iterable[Option]) -> str:
+    """Rewrite the Python keywords that a message names as the options that they are here."""
+    flags = {option.keyword: option.flag for option in options}
+
+    def rewrite(found: re.Match[str]) -> str:
+        keyword, value = found["keyword"], (found["value"] or "").strip("[]")
+        if keyword not in flags or not (found["equals"] or "_" in keyword):
+            return found[0]
+        if value == "False":
+            return found[0]
+        return flags[keyword] if value in ("", "True") else f"{flags[keyword]} {value}"
+
+    value = r"""'[^']*'|"[^"]*"|\[[^\]]*\]|-?\w+(?:\.\d+)?"""
+    keyword = rf"(?<![\w'\"/.-])(?P<keyword>[a-z_]+)\b(?:(?P<equals>=)(?P<value>{value})?)?"
+    # In a call such as match(tree, data, unmatched='prune'), only the keyword is of use here.
+    message = re.sub(rf"\b(?:match|read_\w+)\([\w, ]*?(\w+=(?:{value}))\)", r"\1", message)
+    return re.sub(keyword, rewrite, message)
+
+
+def name_or_position(text: str) -> str | int:
+    """Read a column, sheet or block: `#2` is a position from 0, and anything else a name."""
+    return int(text[1:]) if re.fullmatch(r"#\d+", text) else text
+
+
+def labelled_list(text: str) -> tuple[str, list[str]]:
+    """Read `NAME=A,B`."""
+    name, equals, items = text.partition("=")
+    if not (name and equals and items):
+        raise ArgumentTypeError(f"{text!r} is not of the form NAME=A,B")
+    return name, [item.strip() for item in items.split(",")]
+
+
+def prior(text: str) -> tuple[str, dist.Distribution]:
+    """Read `SITE=Distribution(numbers)`. The text is parsed, never run."""
+    site, _, formula = text.partition("=")
+    try:
+        match ast.parse(formula.strip(), mode="eval").body:
+            case ast.Call(ast.Name(name), positional, named):
+                family = getattr(dist, name, None)
+            case _:
+                raise SyntaxError("it is not a call")
+        if not (isinstance(family, type) and issubclass(family, dist.Distribution)):
+            raise ValueError(f"NumPyro has no distribution named {name}")
+        arguments = [_numbers(node) for node in positional]
+        keywords = {str(node.arg): _numbers(node.value) for node in named}
+        return site.strip(), family(*arguments, **keywords, validate_args=True)
+    except (SyntaxError, ValueError, TypeError) as error:
+        raise ArgumentTypeError(
+            f"cannot read {text!r} ({error}). Write it like 'rate=Exponential(10)'"
+        ) from None
+
+
+def _numbers(node: ast.expr) -> np.ndarray:
+    try:
+        return np.asarray(ast.literal_eval(node), dtype=float)
+    except ValueError:
+        raise ValueError(f"{ast.unparse(node)} is not a number or a list of numbers") from None
+
+
+TREE_FILE = (
+    Option("index", "which of several trees, counted from 0", type=int, metavar="N"),
+    Option("rooted", "take the base of the tree as its root", action="store_true"),
+    Option("missing_lengths", "the length of branches that have none", type=float, metavar="X"),
+    Option("negative_lengths", "what to do about them", choices=["error", "zero"]),
+    Option("unfinished", "accept a tree file that stops short", action="store_true"),
+)
+_NAME: dict[str, Any] = {"type": name_or_position, "metavar": "NAME"}
+DATA_FILE = (
+    Option("columns", "the traits to use; '#0' is the first", nargs="+", **_NAME),
+    Option("states", "all the states, in order", nargs="+", metavar="STATE"),
+    Option("missing", "more ways in which a table says 'unknown'", nargs="+", metavar="TEXT"),
+    Option("taxon_column", "the column of taxon names", **_NAME),
+    Option("header_line", "the line of the header; 0 for none", type=int, metavar="N"),
+    Option("skip_lines", "lines of a table to leave out", type=int, nargs="+", metavar="N"),
+    Option("delimiter", "the character between cells", metavar="C"),
+    Option("decimal", "the decimal mark", choices=[".", ","], metavar="C"),
+    Option("sheet", "the sheet of a workbook", **_NAME),
+    Option("block", "the block of a NEXUS file", **_NAME),
+    Option("datatype", "for PHYLIP and FASTA", choices=["standard", "dna", "rna", "protein"]),
+    Option("layout", "for PHYLIP, such as strict-sequential", metavar="NAME"),
+    Option("format", "nexus, tnt, phylip, fasta or table, if the content misleads", metavar="NAME"),
+)
+ENCODING = Option("encoding", "for text that is not UTF-8 or Windows-1252", metavar="NAME")
+MATCHING = (
+    Option(
+        "unmatched",
+        "for names that only the tree or the data have: stop (the default), keep the taxa in "
+        "both, or keep every tip",
+        choices=["error", "prune", "missing"],
+    ),
+    Option("rename_states", "such as 0=no 1=yes", type=labelled_list, nargs="+", metavar="OLD=NEW"),
+    Option("all_columns", "fit all of a file's characters, with shared rates", action="store_true"),
+)
+PRIOR = Option(
+    "prior",
+    "replace a default prior, as in 'rate=Exponential(10)'; may be repeated",
+    type=prior,
+    action="append",
+    metavar="SITE=DIST",
+)
+SAMPLER = (
+    Option("num_samples", "draws to keep from each chain (default 1000)", type=int, metavar="N"),
+    Option("num_warmup", "draws spent on tuning (default 1000)", type=int, metavar="N"),
+    Option("num_chains", "default 4", type=int, metavar="N"),
+    Option("seed", "the same seed gives the same results", type=int, metavar="N"),
+    Option("target_accept_prob", "raise it if transitions diverge", type=float, metavar="X"),
+    Option("max_tree_depth", "default 10", type=int, metavar="N"),
+)
+OUTPUT = (
+    Option("overwrite", "replace earlier results in the folder", action="store_true"),
+    Option("num_maps", "stochastic maps (default 1000); 0 for none", type=int, metavar="N"),
+    Option("title", "of the report", metavar="TEXT"),
+    Option(
+        "clade",
+        "label the clade that some tips span; may be repeated",
+        type=labelled_list,
+        action="append",
+        metavar="NAME=TIP,TIP",
+    ),
+    Option("tree_layout", "of the figures", choices=["auto", "rectangular", "fan"]),
+    Option("quiet", "show no progress", action="store_true"),
+)

@@ -1,0 +1,88 @@
+"""The grammar and the help of the command line."""
+
+from argparse import ArgumentParser, RawDescriptionHelpFormatter
+from collections.abc import Iterable
+from copy import copy
+from importlib.metadata import version
+from inspect import Parameter, signature
+
+from phylo_ppl.cli import options
+from phylo_ppl.cli.options import Option
+from phylo_ppl.cli.recipes import MODEL_OPTIONS, RECIPES
+
+_TREE_HELP = "a Newick or NEXUS file"
+_DATA_HELP = "traits as CSV, TSV, xlsx, NEXUS, TNT, PHYLIP or FASTA"
+
+
+def build_parser() -> ArgumentParser:
+    """Return the parser of all commands."""
+    parser = ArgumentParser(
+        "phylo-ppl",
+        description="Bayesian models of trait evolution.",
+        epilog="Start with: phylo-ppl demo",
+    )
+    parser.add_argument("--version", action="version", version=version("phylo_ppl"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, usage: str, epilog: str | None = None) -> ArgumentParser:
+        return commands.add_parser(
+            name,
+            help=summary,
+            description=summary.capitalize() + ".",
+            usage=f"%(prog)s {usage} [options]",
+            epilog=epilog,
+            formatter_class=RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+
+    demo = command("demo", "analyse the bundled, simulated example", "[--out DIR]")
+    demo.add_argument("--out", default="phylo-ppl-demo", metavar="DIR", help="default %(default)s")
+    _add_groups(demo, sampling=options.SAMPLER, output=options.OUTPUT)
+
+    check = command("check", "list what the files hold and every problem", "TREE [DATA]")
+    listing = "".join(f"\n  {name:20}{recipe.summary}" for name, recipe in RECIPES.items())
+    usage = "TREE [DATA] --model NAME --out DIR"
+    fit = command("fit", "fit a model and write its report", usage, "models:" + listing)
+    for reader in (check, fit):
+        reader.add_argument("tree", metavar="TREE", help=_TREE_HELP)
+        reader.add_argument("data", metavar="DATA", nargs="?", help=_DATA_HELP)
+    fit.add_argument(
+        "--model",
+        required=True,
+        choices=RECIPES,
+        type=lambda name: name.replace("_", "-"),
+        metavar="NAME",
+        help="one of the models below",
+    )
+    fit.add_argument("--out", required=True, metavar="DIR", help="the folder for the results")
+    reading = {"the tree": options.TREE_FILE, "the data": [*options.DATA_FILE, options.ENCODING]}
+    _add_groups(check, **reading)
+    _add_groups(
+        fit,
+        model=[*map(_with_defaults, MODEL_OPTIONS), options.PRIOR],
+        sampling=options.SAMPLER,
+        output=options.OUTPUT,
+        taxa=options.MATCHING,
+        **reading,
+    )
+    return parser
+
+
+def _add_groups(parser: ArgumentParser, **groups: Iterable[Option]) -> None:
+    for title, members in groups.items():
+        group = parser.add_argument_group(title)
+        for option in members:
+            option.add_to(group)
+
+
+def _with_defaults(option: Option) -> Option:
+    """Add to an option's help which models take it, and their defaults."""
+    uses = []
+    for name, recipe in RECIPES.items():
+        if option in recipe.options:
+            parameter = signature(recipe.build).parameters.get(option.keyword)
+            default = None if parameter is None else parameter.default
+            uses.append(name if default in (None, (), Parameter.empty) else f"{name}: {default}")
+    described = copy(option)
+    described.help += f" ({'; '.join(uses)})"
+    return described

@@ -1,0 +1,58 @@
+"""The models that `phylo-ppl fit` offers. To add one, add an entry to `RECIPES`."""
+
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from phylo_ppl import models
+from phylo_ppl.cli.inputs import Inputs, discrete_traits
+from phylo_ppl.cli.options import Option
+from phylo_ppl.distributions.rates import STRUCTURES
+from phylo_ppl.inference.problem import ModelFunction
+from phylo_ppl.report import Section
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How the command line builds, feeds and reports one model.
+
+    Attributes
+    ----------
+    summary : str
+        One line for `--help`.
+    build : callable
+        Returns the model. It is given the `options` that the user set, and `priors` if any.
+    options : sequence of Option
+        Models that have a keyword in common share one `Option`.
+    read : callable
+        `discrete_traits`, `continuous_traits` or `tree_alone`.
+    sections : sequence of callable
+        The model's own tables and figures; see `phylo_ppl.report`.
+    """
+
+    summary: str
+    build: Callable[..., ModelFunction]
+    options: Sequence[Option] = ()
+    read: Callable[[Namespace], Inputs] = discrete_traits
+    sections: Sequence[Section] = ()
+
+
+STRUCTURE = Option("structure", "which rates are free", choices=STRUCTURES)
+ROOT = Option("root", "the root's state", choices=["flat", "stationary", "fitzjohn", "estimated"])
+CLASSES = Option("classes", "the number of hidden classes", type=int, metavar="N")
+SWITCHING = Option("switching", "between neighbouring classes, or all", choices=["ladder", "all"])
+
+RECIPES = {
+    "mk": Recipe(
+        "a discrete trait with the same rates all over the tree",
+        models.mk,
+        options=[STRUCTURE, ROOT],
+    ),
+    "hidden-rates": Recipe(
+        "a discrete trait with slow and fast hidden classes",
+        models.hidden_rates,
+        options=[CLASSES, SWITCHING, STRUCTURE, ROOT],
+    ),
+}
+
+MODEL_OPTIONS = list(dict.fromkeys(one for recipe in RECIPES.values() for one in recipe.options))

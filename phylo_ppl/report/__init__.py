@@ -1,0 +1,21 @@
+"""A fit's results as a folder: one HTML page, tables, figures, tree files and the draws."""
+
+from phylo_ppl.report.blocks import Block, Caution, Facts, File, Heading, Picture, Table, Text
+from phylo_ppl.report.run import Run, Section, summarize
+from phylo_ppl.report.writing import WrittenReport, write_report
+
+__all__ = [
+    "Block",
+    "Caution",
+    "Facts",
+    "File",
+    "Heading",
+    "Picture",
+    "Run",
+    "Section",
+    "Table",
+    "Text",
+    "WrittenReport",
+    "summarize",
+    "write_report",
+]

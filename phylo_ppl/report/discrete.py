@@ -1,0 +1,153 @@
+"""The sections for a model with a `PhyloCTMC` site: rates, ancestral states and maps."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import permutations
+from typing import Any
+
+import pandas as pd
+
+from phylo_ppl import plots
+from phylo_ppl.analyses import rate_matrix
+from phylo_ppl.maps import StochasticMaps, write_annotated_tree, write_map_summary, write_simmap
+from phylo_ppl.report.blocks import Block, File, Heading, Picture, Table, Text
+from phylo_ppl.report.run import Run, summarize
+
+_MOST_CHARACTERS = 4
+_MOST_MAPS_AS_TREES = 100
+
+
+def rates(run: Run) -> Iterator[Block]:
+    """The rate matrix."""
+    yield Heading("Rates of change")
+    matrices = rate_matrix(run.model, run.idata)
+    for suffix, chosen in _characters(matrices.coords.get("character")):
+        yield Picture(
+            f"rates{suffix}",
+            plots.plot_rates(matrices.sel(chosen)),
+            f"{_about(chosen)}The median of each rate, in changes per unit of branch length. "
+            "Numbers in brackets are 95% intervals.",
+        )
+
+
+def ancestors(run: Run) -> Iterator[Block]:
+    """The states of the nodes."""
+    yield Heading("Ancestral states")
+    caption = "The probability of each state at each node."
+    yield Table("ancestral_states", run.states, caption, file_only=True)
+    if run.states.sizes.get("character", 1) > _MOST_CHARACTERS:
+        yield Text(
+            f"Pictures and maps are shown for the first {_MOST_CHARACTERS} characters. "
+            "tables/ancestral_states.csv and fit.nc hold all of them."
+        )
+    for suffix, chosen in _characters(run.states.coords.get("character")):
+        states, about = run.states.sel(chosen), _about(chosen)
+        root = {"state": states["state"].values, "probability": states.values[run.tree.root]}
+        yield Table(f"root_state{suffix}", pd.DataFrame(root), f"{about}The state of the root.")
+        yield Picture(
+            f"ancestral_states{suffix}",
+            plots.plot_pies(run.tree, states, **run.tree_options),
+            f"{about}The probability of each state at the nodes. A tip without data has a "
+            "posterior like any ancestor.",
+        )
+        yield File(
+            f"trees/ancestral_states{suffix}.nex",
+            partial(write_annotated_tree, run.tree, annotations=states),
+            f"{about}The tree with the states of its nodes, for FigTree and ggtree.",
+        )
+
+
+def histories(run: Run) -> Iterator[Block]:
+    """Where and how often the trait changed."""
+    if not run.num_maps:
+        return
+    yield Heading("Where and how often the trait changed")
+    yield Text(
+        f"These are summaries of {run.maps.num_maps:,} stochastic maps: whole histories of the "
+        "trait, each drawn with the rates of one posterior draw."
+    )
+    for suffix, chosen in _characters(run.maps.batch.get("character")):
+        maps, about = run.maps.sel(**chosen), _about(chosen)
+        yield from _map_pictures(run, maps, suffix, about)
+        yield from _map_tables(maps, suffix, about)
+        yield File(
+            f"trees/maps{suffix}.nex",
+            partial(write_simmap, maps, num_maps=_MOST_MAPS_AS_TREES, progress_bar=False),
+            f"{about}{min(maps.num_maps, _MOST_MAPS_AS_TREES)} of the maps as SIMMAP, for "
+            "phytools' read.simmap.",
+        )
+        yield File(
+            f"trees/most_probable_history{suffix}.nex",
+            partial(write_map_summary, maps),
+            f"{about}The most probable state at each point, as SIMMAP.",
+        )
+
+
+def _map_pictures(run: Run, maps: StochasticMaps, suffix: str, about: str) -> Iterator[Block]:
+    yield Picture(
+        f"maps{suffix}",
+        plots.plot_maps(maps, hidden="sum", **run.tree_options),
+        f"{about}The most probable state along the branches. Grey marks where the maps disagree.",
+    )
+    if len(maps.space.classes) > 1:
+        last = maps.space.classes[-1]
+        yield Picture(
+            f"rate_classes{suffix}",
+            plots.plot_maps(maps, state=last, **run.tree_options),
+            f"{about}The probability of the hidden class “{last}” along the branches.",
+        )
+    yield Picture(
+        f"changes{suffix}",
+        plots.plot_changes(maps),
+        f"{about}The number of changes on the whole tree, with its median and 95% interval.",
+    )
+    yield Picture(
+        f"changes_through_time{suffix}",
+        plots.plot_changes_through_time(maps),
+        f"{about}The mean number of changes per lineage through time, with its 95% interval.",
+    )
+
+
+def _map_tables(maps: StochasticMaps, suffix: str, about: str) -> Iterator[Block]:
+    observed = maps.shown("sum")
+    changes, times = observed.changes().values, maps.dwell_times().values
+    counts = {
+        (start, end): changes[..., i, j]
+        for (i, start), (j, end) in permutations(enumerate(observed.space.names), 2)
+        if changes[..., i, j].any()
+    }
+    yield Table(
+        f"changes{suffix}",
+        summarize({" → ".join(pair): draws for pair, draws in counts.items()}, "change"),
+        f"{about}The number of changes on the whole tree.",
+    )
+    yield Table(
+        f"dwell_times{suffix}",
+        summarize({name: times[..., i] for i, name in enumerate(maps.space.names)}, "state"),
+        f"{about}The branch length spent in each state.",
+    )
+    probable = {" → ".join(pair): observed.change_table(*pair) for pair in counts}
+    probable = {change: table for change, table in probable.items() if len(table)}
+    if not probable:
+        yield Text(f"{about}No single branch has a given change with a probability of 0.5 or more.")
+        return
+    table = pd.concat(probable, names=["change"]).reset_index("change").drop(columns="node")
+    yield Table(
+        f"probable_changes{suffix}",
+        table.sort_values("probability", ascending=False, kind="stable", ignore_index=True),
+        f"{about}The branches on which a change more probably happened than not, with its mean "
+        "age and the time that the lineage had spent in the earlier state (95% interval: lower "
+        "to upper). That time is counted from the root in the share of maps under “since root”.",
+    )
+
+
+def _characters(names: Any) -> list[tuple[str, dict[str, Any]]]:
+    """Return a suffix for file names and a selection, for each character that is shown."""
+    if names is None:
+        return [("", {})]
+    shown = list(getattr(names, "values", names))[:_MOST_CHARACTERS]
+    return [(f"_{number}", {"character": name}) for number, name in enumerate(shown, 1)]
+
+
+def _about(chosen: dict[str, Any]) -> str:
+    return f"Character {chosen['character']}. " if chosen else ""

@@ -1,0 +1,102 @@
+"""The sections that every fit has: inputs, model, diagnostics and estimates."""
+
+import inspect
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from phylo_ppl.data import Characters
+from phylo_ppl.inference import convergence_problems
+from phylo_ppl.models import Model
+from phylo_ppl.report.blocks import Block, Caution, Facts, Heading, Picture, Table, Text
+from phylo_ppl.report.run import Run, summarize
+from phylo_ppl.report.traces import draw_traces
+
+_MOST_TRACES = 16
+
+
+def inputs(run: Run) -> Iterator[Block]:
+    """What was read."""
+    yield Heading("What was read")
+    if run.origin:
+        yield Facts(run.origin)
+    yield Text(repr(run.tree), verbatim=True)
+    if isinstance(run.data, Characters):
+        yield Text(repr(run.data), verbatim=True)
+        yield Table("data", run.data.to_pandas(), "The data as they were fitted.", file_only=True)
+    elif isinstance(run.data, pd.DataFrame):
+        yield Text(run.data.describe().to_string(float_format="{:.4g}".format), verbatim=True)
+        yield Table("data", run.data, "The data as they were fitted.", file_only=True)
+
+
+def model_and_priors(run: Run) -> Iterator[Block]:
+    """A ready-made model's priors, or the source of the user's own."""
+    yield Heading("Model and priors")
+    if isinstance(run.model, Model):
+        yield Text(run.model.title, verbatim=True)
+        priors = pd.DataFrame(run.model.priors(run.tree, run.data).items())
+        caption = "Each prior, with the numbers that it has on this tree."
+        yield Table("priors", priors.set_axis(["parameter", "prior"], axis=1), caption)
+        return
+    try:
+        yield Text(inspect.getsource(run.model), verbatim=True)
+    except (OSError, TypeError):
+        yield Text(run.idata.attrs["model"], verbatim=True)
+
+
+def diagnostics(run: Run) -> Iterator[Block]:
+    """Whether the chains converged."""
+    from arviz_stats.base import array_stats
+
+    yield Heading("Diagnostics")
+    problems = convergence_problems(run.idata)
+    yield from map(Caution, problems)
+    if not problems:
+        yield Text("The chains agree, none diverged, and there are enough independent draws.")
+    sizes, made = run.idata["posterior"].sizes, run.idata.attrs
+    yield Facts(
+        {
+            "Sampler": made["sampler"],
+            "Chains": f"{sizes['chain']} of {sizes['draw']:,} draws",
+            "Warm-up": f"{made['num_warmup']:,} draws a chain",
+            "Seed": run.seed,
+            "Time": f"{made['seconds']:.1f} s",
+        }
+    )
+    varying = {name: draws for name, draws in run.parameters.items() if np.ptp(draws) > 0}
+    if not varying:
+        return
+    draws = np.stack(list(varying.values()))
+    with np.errstate(all="ignore"):
+        table = {
+            "parameter": list(varying),
+            "R-hat": array_stats.rhat(draws) if sizes["chain"] > 1 else np.nan,
+            "bulk ESS": array_stats.ess(draws, method="bulk"),
+            "tail ESS": array_stats.ess(draws, method="tail", prob=(0.05, 0.95)),
+        }
+    yield Table(
+        "diagnostics",
+        pd.DataFrame(table),
+        "R-hat compares the chains, and should be at most 1.01. The effective sample size (ESS) "
+        "is how many independent draws they are worth, and should be at least 400.",
+    )
+    shown = dict(list(varying.items())[:_MOST_TRACES])
+    yield Picture(
+        "traces",
+        draw_traces(shown),
+        "The draws of each chain in order, and their histogram. The chains should overlap and "
+        "show no trend."
+        + (f" These are the first {len(shown)} parameters." if len(shown) < len(varying) else ""),
+    )
+
+
+def estimates(run: Run) -> Iterator[Block]:
+    """The posterior of each parameter."""
+    yield Heading("Estimates")
+    yield Table(
+        "estimates",
+        summarize(run.parameters, "parameter"),
+        "Each parameter's posterior, with its central 95% interval. Rates are per unit of branch "
+        "length. Where a posterior has a long tail, quote the median and not the mean.",
+    )

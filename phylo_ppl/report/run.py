@@ -1,0 +1,84 @@
+"""A finished fit, and the results that several sections of its report share."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from phylo_ppl.analyses import ancestral_states, stochastic_maps
+from phylo_ppl.data import Tree
+from phylo_ppl.inference.problem import ModelFunction, Problem, chain_of
+from phylo_ppl.maps import StochasticMaps
+from phylo_ppl.plots.canvas import TreeOptions
+from phylo_ppl.report.blocks import Block
+
+type Section = Callable[["Run"], Iterable[Block]]
+"""Yields one part of a report, beginning with its `Heading`."""
+
+_LARGEST_PARAMETER = 100
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """What a section is given. The results are computed on first use."""
+
+    model: ModelFunction
+    idata: xr.DataTree
+    tree: Tree
+    data: Any
+    num_maps: int
+    progress_bar: bool
+    tree_options: TreeOptions
+    """The user's keywords for every plot of the tree."""
+    origin: Mapping[str, str] = field(default_factory=dict)
+    """Where the inputs came from, and what was done to them."""
+
+    @property
+    def seed(self) -> int:
+        """The seed of the fit, for whatever else is random."""
+        return int(self.idata.attrs["seed"])
+
+    @cached_property
+    def chain_sites(self) -> list[str]:
+        """The names of the model's `PhyloCTMC` sites."""
+        problem = Problem.checked(self.model, self.tree, self.data)
+        return problem.inspect(lambda trace: [n for n in trace if chain_of(trace[n]) is not None])
+
+    @cached_property
+    def states(self) -> xr.DataArray:
+        """The result of `ancestral_states`."""
+        return ancestral_states(self.model, self.idata, progress_bar=self.progress_bar)
+
+    @cached_property
+    def maps(self) -> StochasticMaps:
+        """The result of `stochastic_maps`."""
+        options: dict[str, Any] = {"num_maps": self.num_maps, "progress_bar": self.progress_bar}
+        return stochastic_maps(self.model, self.idata, seed=self.seed, **options)
+
+    @cached_property
+    def parameters(self) -> dict[str, np.ndarray]:
+        """The draws by chain of each single number, without arrays as long as the tree."""
+        found = {}
+        for name, variable in self.idata["posterior"].dataset.items():
+            if "node" in variable.dims or variable[0, 0].size > _LARGEST_PARAMETER:
+                continue
+            labels = [variable[dimension].values for dimension in variable.dims[2:]]
+            for index in np.ndindex(variable.shape[2:]):
+                entry = ", ".join(str(axis[at]) for axis, at in zip(labels, index, strict=True))
+                draws = variable.values[(..., *index)].astype(float)
+                found[f"{name}[{entry}]" if index else str(name)] = draws
+        return found
+
+
+def summarize(draws: Mapping[str, np.ndarray], what: str) -> pd.DataFrame:
+    """Return a table with the median, the central 95% interval and the mean of each quantity."""
+    with np.errstate(all="ignore"):  # the mean of a heavy tail may overflow
+        rows = [
+            (name, *np.quantile(values, [0.5, 0.025, 0.975]), values.mean())
+            for name, values in draws.items()
+        ]
+    return pd.DataFrame(rows, columns=[what, "median", "2.5%", "97.5%", "mean"])

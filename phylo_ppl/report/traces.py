@@ -1,0 +1,57 @@
+"""A sheet of trace plots."""
+
+import textwrap
+from collections.abc import Mapping
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from phylo_ppl.plots.axes import clear_axes, style_chart
+from phylo_ppl.plots.colors import Palette
+from phylo_ppl.plots.inputs import plain_space
+from phylo_ppl.plots.text import FONT_SIZE, INK, PLAIN
+
+_COLUMNS, _MOST_POINTS = 3, 500
+_CELL_WIDTH, _CELL_HEIGHT = 3.1, 1.3
+
+
+def draw_traces(parameters: Mapping[str, np.ndarray]) -> Figure:
+    """Draw each parameter's chains beside its histogram, on a log scale if it spans decades."""
+    columns = min(_COLUMNS, len(parameters))
+    rows = -(-len(parameters) // columns)
+    size = np.array([columns * _CELL_WIDTH, rows * _CELL_HEIGHT])
+    figure = Figure(figsize=tuple(size), layout="none")
+    for position, (name, draws) in enumerate(parameters.items()):
+        row, column = divmod(position, columns)
+        box = [column * _CELL_WIDTH + 0.62, (rows - 1 - row) * _CELL_HEIGHT + 0.27, 1.95, 0.78]
+        ax = figure.add_axes(tuple(box / np.tile(size, 2)))
+        low, high = np.quantile(draws, [0.05, 0.95])
+        is_log = draws.min() > 0 and high > 30 * low
+        values = np.log10(draws) if is_log else draws
+        kept = np.arange(0, draws.shape[1], 1 + draws.shape[1] // _MOST_POINTS)
+        colors = Palette.of(plain_space(list(map(str, range(len(draws)))))).rgb
+        for chain, color in zip(values, colors, strict=True):
+            ax.plot(kept, chain[kept], color=color, linewidth=0.35, alpha=0.75)
+        ax.margins(x=0)
+        ax.xaxis.set_major_locator(MaxNLocator(3, integer=True, steps=[1, 2, 5, 10]))
+        ax.yaxis.set_major_locator(MaxNLocator(3, integer=bool(is_log), steps=[1, 2, 5, 10]))
+        ax.yaxis.set_major_formatter(FuncFormatter(_power_of_ten if is_log else _number))
+        style_chart(ax, "", "")
+        title = textwrap.shorten(name, 42, placeholder="…")
+        ax.set_title(title, loc="left", y=1, pad=3, fontsize=FONT_SIZE, color=INK, **PLAIN)
+
+        side = ax.inset_axes((1.01, 0, 0.2, 1))
+        heights, edges = np.histogram(values, 30, ax.get_ylim())
+        side.stairs(heights, edges, orientation="horizontal", fill=True, color="#9a9a9a")
+        side.set_ylim(ax.get_ylim())
+        clear_axes(side)
+    return figure
+
+
+def _number(value: float, _: int) -> str:
+    return f"{value:.4g}"
+
+
+def _power_of_ten(exponent: float, _: int) -> str:
+    return f"{10**exponent:.3g}" if abs(exponent) < 4 else f"1e{exponent:.0f}"

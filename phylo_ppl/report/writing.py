@@ -1,0 +1,107 @@
+"""`write_report`: from a fit to a folder of results."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple, Unpack
+
+import xarray as xr
+
+from phylo_ppl.data import DataError
+from phylo_ppl.data.errors import check_count
+from phylo_ppl.inference import inputs_of, save
+from phylo_ppl.inference.problem import ModelFunction
+from phylo_ppl.io.files import FilePath, write_text
+from phylo_ppl.plots.canvas import TreeOptions
+from phylo_ppl.report import discrete, overview
+from phylo_ppl.report.blocks import Block, Caution, File
+from phylo_ppl.report.folder import FIT, PAGE, staging
+from phylo_ppl.report.page import Page
+from phylo_ppl.report.run import Run, Section
+
+FOR_EVERY_MODEL: tuple[Section, ...] = (
+    overview.inputs,
+    overview.model_and_priors,
+    overview.diagnostics,
+    overview.estimates,
+)
+FOR_DISCRETE_TRAITS: tuple[Section, ...] = (discrete.rates, discrete.ancestors, discrete.histories)
+
+
+class WrittenReport(NamedTuple):
+    """Where a report's page is, and what stands at its top."""
+
+    path: Path
+    verdict: str
+    cautions: list[str]
+
+
+def write_report(
+    model: ModelFunction,
+    idata: xr.DataTree,
+    folder: FilePath,
+    *,
+    title: str | None = None,
+    origin: Mapping[str, str] | None = None,
+    sections: Sequence[Section] = (),
+    num_maps: int = 1000,
+    overwrite: bool = False,
+    progress_bar: bool = True,
+    **tree_options: Unpack[TreeOptions],
+) -> WrittenReport:
+    """Save a fit with its tables, figures, tree files and one self-contained HTML page.
+
+    Nothing in the folder changes until everything is written.
+
+    Parameters
+    ----------
+    model : callable
+        The model that was fitted. With one `PhyloCTMC` site, the report also has its rates,
+        ancestral states and stochastic maps.
+    idata : xarray.DataTree
+        The result of `fit`.
+    folder : str or path
+        It is made if need be.
+    title : str, optional
+    origin : dict, optional
+        Labelled facts about where the inputs came from.
+    sections : sequence of callable
+        More sections. Each takes a `Run` and yields blocks, such as `Table` and `Picture`.
+    num_maps : int
+        0 for no stochastic maps.
+    overwrite : bool
+        Whether to replace an earlier report in the folder.
+    progress_bar : bool
+    **tree_options
+        For every plot of the tree, as for `plot_tree`: `clades`, `layout`, `time_axis` and more.
+
+    Raises
+    ------
+    FileExistsError
+        If the folder holds earlier results, and `overwrite` is false.
+    """
+    check_count("num_maps", num_maps, 0)
+    run = Run(model, idata, *inputs_of(idata), num_maps, progress_bar, tree_options, origin or {})
+    for_traits = FOR_DISCRETE_TRAITS if len(run.chain_sites) == 1 else ()
+    with staging(folder, overwrite) as stage:
+        page = Page(stage)
+        for section in (*FOR_EVERY_MODEL, *for_traits, *sections, _fit_file):
+            try:
+                for block in section(run):
+                    page.add(block)
+            except DataError as error:
+                # One analysis that refuses is no reason to lose the others.
+                page.add(Caution(f"A part of this report could not be made. {error}"))
+        verdict = (
+            "Do not rely on these results before you have dealt with the following."
+            if page.cautions
+            else "The fit converged, and passed every check."
+        )
+        title = title or "Results of " + str(idata.attrs["model"]).splitlines()[0]
+        write_text(stage / PAGE, page.render(title=title, verdict=verdict, made=idata.attrs))
+    return WrittenReport(Path(folder).expanduser() / PAGE, verdict, page.cautions)
+
+
+def _fit_file(run: Run) -> Iterable[Block]:
+    maps = vars(run).get("maps")  # only if a section drew them
+    caption = f"The draws, the tree{', the maps' if maps else ''} and the data, for phylo_ppl.load."
+    yield File(FIT, lambda path: save(run.idata, path, maps=maps), caption)
