@@ -8,7 +8,7 @@ from numpyro.distributions import Distribution, biject_to, constraints
 
 from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.arrays import Array, is_traced, on_common_backend
-from phylo_ppl.data.errors import excerpt
+from phylo_ppl.data.errors import excerpt, list_some
 from phylo_ppl.data.traits import is_table, tip_values
 from phylo_ppl.distributions import checks
 from phylo_ppl.distributions.checks import as_floats
@@ -213,6 +213,28 @@ class PhyloNormal(Distribution):
     def tip_log_densities(self, value: Array) -> Array:
         """Return each tip's log density given all other tips; NaN for a tip without data."""
         return diffusion.tip_log_densities(self.process, self.as_values(value))
+
+
+def require_distinct_tips(tree: Tree, is_exact: np.ndarray, fixed_root: bool = True) -> None:
+    """Refuse tips with exact values that no branch length parts, from each other or the root."""
+    lengths = np.asarray(tree.branch_lengths)
+    if lengths[: tree.num_tips][is_exact].all():
+        return
+    # The highest node that each can reach along branches of length zero.
+    top = np.where((lengths == 0) & (tree.parent >= 0), tree.parent, np.arange(tree.num_nodes))
+    while (top[top] != top).any():
+        top = top[top]
+    tips = np.flatnonzero(is_exact)
+    sharing = np.bincount(top[tips], minlength=tree.num_nodes)
+    sharing[tree.root] += fixed_root
+    if sharing.max() > 1:
+        names = [tree.tip_names[tip] for tip in tips[top[tips] == sharing.argmax()]]
+        others = "from the root" if len(names) == 1 else "from each other"
+        raise DataError(
+            f"Only zero-length branches part {list_some(names)} {others}, which leaves no room for "
+            "a continuous trait to vary. Give those branches a length, allow for measurement "
+            "error, or drop a tip."
+        )
 
 
 def _unless_zero(values: Array) -> Array:

@@ -9,7 +9,8 @@ from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.arrays import Array
 from phylo_ppl.data.errors import list_some
 from phylo_ppl.distributions import PhyloCTMC
-from phylo_ppl.inference.problem import Problem, chain_of
+from phylo_ppl.distributions.normal import require_distinct_tips
+from phylo_ppl.inference.problem import Problem, chain_of, normal_of
 from phylo_ppl.kernels import process, pruning
 
 
@@ -23,6 +24,12 @@ def explain_failure(problem: Problem, values: dict[str, Any]) -> DataError:
             return DataError(
                 f"The data of {name!r} are impossible: {_conflict(chain, site['value'])}"
             )
+        if (normal := normal_of(site)) is not None and not normal.batch_shape:
+            measured = np.isfinite(normal.as_values(site["value"]))
+            if normal.process.error is not None:
+                measured &= np.asarray(normal.process.error) == 0
+            for exact in np.moveaxis(measured, -2, -1).reshape(-1, normal.tree.num_tips):
+                require_distinct_tips(normal.tree, exact, normal.process.root_sd is None)
         return DataError(
             f"The site {name!r} has no finite density at the values tried, such as "
             f"{np.asarray(site['value']).ravel()[:4].tolist()}. Check its parameters and support."

@@ -16,10 +16,12 @@ from numpyro.distributions import (
     Unit,
 )
 from numpyro.infer import init_to_uniform
+from numpyro.primitives import Messenger
 
 from phylo_ppl.data import Characters, DataError, Tree, match
 from phylo_ppl.data.arrays import Array
-from phylo_ppl.distributions import PhyloCTMC
+from phylo_ppl.data.traits import in_tip_order, is_table
+from phylo_ppl.distributions import PhyloCTMC, PhyloNormal
 from phylo_ppl.distributions.checks import check_tree_type
 
 type ModelFunction = Callable[[Tree, Any], Any]
@@ -42,7 +44,7 @@ class Problem:
 
     @classmethod
     def checked(cls, model: ModelFunction, tree: Tree, data: Any) -> "Problem":
-        """Check the arguments, and put all characters in the order of the tree's tips."""
+        """Check the arguments, and put all characters and tables in the order of the tree's tips."""
         if not callable(model):
             raise TypeError(f"model must be a function model(tree, data), not {model!r}.")
         check_tree_type(tree)
@@ -50,11 +52,13 @@ class Problem:
         def align(part: Any) -> Any:
             if is_characters(part):
                 return match(tree, part)[1]
+            if is_table(part):
+                return in_tip_order(tree, part).copy()
             if not isinstance(part, np.ndarray | jax.Array | np.generic | int | float):
                 raise TypeError(
-                    f"data must be Characters, arrays, or a dict, list or tuple of them, but it "
-                    f"holds a {type(part).__name__}. Get characters from read_characters(path), "
-                    "Characters.from_dict or Characters.from_pandas."
+                    "data must be Characters, arrays, pandas tables indexed by taxon, or a dict, "
+                    f"list or tuple of them, but it holds a {type(part).__name__}. Get characters "
+                    "from read_characters(path), and a table from read_traits(path)."
                 )
             return np.asarray(part)
 
@@ -62,15 +66,29 @@ class Problem:
 
     @cached_property
     def arrays(self) -> list[Array]:
-        """The arrays of the tree and the data. Compiled code takes these as arguments."""
-        return jax.device_put(jax.tree.leaves((self.tree, self.data)))
+        """The arrays of the tree and the data. Compiled code takes these as arguments.
+
+        Tables are not among them: a model gets a real pandas object, to use as it likes.
+        """
+        leaves = jax.tree.leaves((self.tree, self.data))
+        return jax.device_put([leaf for leaf in leaves if not is_table(leaf)])
 
     def bind(self, arrays: list[Array] | None = None) -> Callable[[], Any]:
         """Return the model as a function of no arguments, on traced `arrays` or on its own."""
         arguments = self.tree, self.data
         if arrays is not None:
-            arguments = jax.tree.unflatten(jax.tree.structure(arguments), arrays)
-        return lambda: self.model(*arguments)
+            given = iter(arrays)
+            arguments = jax.tree.map(lambda own: own if is_table(own) else next(given), arguments)
+        if not any(map(is_table, jax.tree.leaves(self.data))):
+            return lambda: self.model(*arguments)
+
+        def run() -> Any:
+            # A model is run many times, so it must not see its own changes to a table.
+            tree, data = arguments
+            data = jax.tree.map(lambda part: part.copy() if is_table(part) else part, data)
+            return _ObservedTables(self.model)(tree, data)
+
+        return run
 
     def inspect[T](self, read: Callable[[Trace], T]) -> T:
         """Read facts off a trace in which the tree and data are concrete, but no parameter is.
@@ -85,10 +103,25 @@ class Problem:
             for site in trace.values():
                 if (chain := chain_of(site)) is not None and site["is_observed"]:
                     chain.as_tips(site["value"])
+                if (normal := normal_of(site)) is not None:
+                    normal.as_values(site["value"])
             found.append(read(trace))
 
         jax.eval_shape(run, jax.eval_shape(jax.random.key, 0))
         return found[0]
+
+
+class _ObservedTables(Messenger):
+    """Turn a pandas object that is passed as `obs=` into an array."""
+
+    def process_message(self, msg: Site) -> None:
+        if msg["type"] == "sample" and is_table(value := msg["value"]):
+            normal = normal_of(msg)
+            msg["value"] = (
+                value.to_numpy()
+                if normal is None
+                else normal.as_values(value).reshape(normal.event_shape)
+            )
 
 
 def any_value(site: Site) -> Array | None:
@@ -125,6 +158,12 @@ def chain_of(site: Site) -> PhyloCTMC | None:
     """Return a site's `PhyloCTMC`, if it has one."""
     base = unwrap(site["fn"])[0] if site["type"] == "sample" else None
     return base if isinstance(base, PhyloCTMC) else None
+
+
+def normal_of(site: Site) -> PhyloNormal | None:
+    """Return a site's `PhyloNormal`, such as a `BrownianMotion`, if it has one."""
+    base = unwrap(site["fn"])[0] if site["type"] == "sample" else None
+    return base if isinstance(base, PhyloNormal) else None
 
 
 def stored_name(site_name: str) -> str:

@@ -7,6 +7,8 @@ import numpy as np
 import xarray as xr
 
 from phylo_ppl.data import Characters, DataError, Tree
+from phylo_ppl.data.table_exchange import table_from_xarray, table_to_xarray
+from phylo_ppl.data.traits import is_table
 from phylo_ppl.io.files import FilePath, replacing
 from phylo_ppl.maps import StochasticMaps
 
@@ -21,6 +23,8 @@ def input_groups(tree: Tree, data: Any) -> dict[str, xr.Dataset]:
 def _data_groups(path: str, data: Any) -> dict[str, xr.Dataset]:
     if isinstance(data, Characters):
         return {path: data.to_xarray().assign_attrs(holds="characters")}
+    if is_table(data):
+        return {path: table_to_xarray(data).assign_attrs(holds="table")}
     if isinstance(data, np.ndarray):
         dimensions = [f"axis_{axis}" for axis in range(data.ndim)]
         return {path: xr.Dataset({"values": (dimensions, data)}, attrs={"holds": "array"})}
@@ -43,6 +47,8 @@ def _read_data(group: xr.DataTree) -> Any:
     match group.attrs["holds"]:
         case "characters":
             return Characters.from_xarray(group.to_dataset())
+        case "table":
+            return table_from_xarray(group.to_dataset())
         case "array":
             return group["values"].values
         case "nothing":
