@@ -44,7 +44,7 @@ class Problem:
 
     @classmethod
     def checked(cls, model: ModelFunction, tree: Tree, data: Any) -> "Problem":
-        """Check the arguments, and put all characters and tables in the order of the tree's tips."""
+        """Check the arguments, and put characters and tables in the order of the tips."""
         if not callable(model):
             raise TypeError(f"model must be a function model(tree, data), not {model!r}.")
         check_tree_type(tree)
