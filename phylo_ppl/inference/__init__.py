@@ -5,12 +5,14 @@ from phylo_ppl.inference.fitting import fit
 from phylo_ppl.inference.gibbs_nuts import GibbsNUTS
 from phylo_ppl.inference.labels import label_axes
 from phylo_ppl.inference.optimization import MaximumLikelihood, maximum_likelihood
+from phylo_ppl.inference.shifts import ShiftMove
 from phylo_ppl.inference.storage import inputs_of, load, load_maps, save
 
 __all__ = [
     "ConvergenceWarning",
     "GibbsNUTS",
     "MaximumLikelihood",
+    "ShiftMove",
     "convergence_problems",
     "fit",
     "inputs_of",

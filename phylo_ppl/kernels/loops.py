@@ -64,6 +64,12 @@ def compact(flags: Array) -> tuple[Array, Array]:
     return lax.fori_loop(0, flags.size, append, (jnp.zeros(flags.shape, int), jnp.zeros((), int)))
 
 
+def fold_marked[T](flags: Array, step: Callable[[Array, T], T], start: T) -> T:
+    """Apply ``step(index, value)`` for the index of each true flag, and pay for no other."""
+    indices, count = compact(flags)
+    return lax.fori_loop(0, count, lambda n, value: step(read(indices, n), value), start)
+
+
 def stage[F: Callable](function: F) -> F:
     """Keep a function's operations together as one step of the compiled program.
 
