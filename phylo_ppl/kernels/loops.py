@@ -96,7 +96,7 @@ def one_at_a_time[F: Callable](function: F) -> F:
             own = jax.tree.map(lambda b, x: read(x, index) if b else x, batched, list(arguments))
             return wrapped(*own)
 
-        result = lax.map(element, jnp.arange(size)) if mapped else wrapped(*arguments)
+        result = lax.map(element, jnp.arange(size)) if mapped else function(*arguments)
         return result, jax.tree.map(lambda _: mapped, result)
 
     return jax.jit(wrapped)  # type: ignore[return-value]
