@@ -7,17 +7,43 @@ import numpy as np
 import xarray as xr
 from numpyro.infer import MCMC
 
-from phylo_ppl.data import DataError
+from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.errors import check_count
-from phylo_ppl.inference.problem import stored_name
+from phylo_ppl.inference.labels import site_axes
+from phylo_ppl.inference.problem import ModelFunction, Problem, Trace, is_latent, stored_name
+from phylo_ppl.inference.storage import inputs_of
 
 type Draws = xr.DataTree | xr.Dataset | MCMC | Mapping[str, Any]
 
 
-def read_draws(
-    idata: Draws, shapes: dict[str, tuple[int, ...]], num_draws: int | None
+def problem_of(model: ModelFunction, idata: Draws, tree: Tree | None, data: Any) -> Problem:
+    """Return the model with the tree and data that were given, or else that the draws carry."""
+    if tree is None or (data is None and isinstance(idata, xr.DataTree) and "data" in idata):
+        own_tree, own_data = inputs_of(idata)
+        tree, data = tree or own_tree, own_data if data is None else data
+    return Problem.checked(model, tree, data)
+
+
+def labelled_draws(
+    problem: Problem, values: dict[str, np.ndarray], draws: dict[str, np.ndarray]
+) -> xr.Dataset:
+    """Return the results of `latent_draws` as a group of a `DataTree`."""
+    shape = [*map(len, draws.values())]
+    variables = {
+        stored_name(name): xr.DataArray(
+            values[name].reshape(*shape, *values[name].shape[1:]), {**draws, **own}, [*draws, *own]
+        )
+        for name, own in site_axes(problem).items()
+        if name in values
+    }
+    return xr.Dataset(variables, draws)
+
+
+def latent_draws(
+    idata: Draws, trace: Trace, num_draws: int | None
 ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
     """Return the values of the latent sites, and the coordinates of their chains and draws."""
+    shapes = {name: np.shape(site["value"]) for name, site in trace.items() if is_latent(site)}
     if isinstance(idata, MCMC):
         idata = idata.get_samples(group_by_chain=True)
     if isinstance(idata, xr.DataTree):

@@ -20,6 +20,9 @@ MAX_MATRIX_ENTRIES = 500_000_000
 MAX_MAP_EVENTS = 100_000_000
 """The changes of state in a set of stochastic maps; each takes about 20 bytes."""
 
+MAX_DENSITIES = 250_000_000
+"""Draws x observations of leave-one-out densities or simulated data; each takes up to 8 bytes."""
+
 
 def enforce(limit: str, size: int, what: str) -> None:
     """Refuse a size above the limit of that name; `what` says what was counted."""

@@ -12,6 +12,7 @@ from phylo_ppl.data.arrays import Array
 from phylo_ppl.data.errors import DataError, check_choice
 from phylo_ppl.distributions import checks
 from phylo_ppl.distributions.checks import as_floats
+from phylo_ppl.kernels import leave_out
 from phylo_ppl.kernels import process as kernel
 
 
@@ -160,16 +161,25 @@ class PhyloCTMC(Distribution):
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         """Simulate the trait, as one-hot rows over the observed states."""
-        if self.root_rule == "fitzjohn":
-            raise DataError(
-                'root="fitzjohn" depends on the data and is no distribution, so nothing can be '
-                'simulated from it. Use "flat", "stationary" or probabilities.'
-            )
+        self.require_distribution("nothing can be simulated from it")
         return kernel.simulate(key, self.process, self.shape(tuple(sample_shape)))
 
     def marginals(self, value: Array) -> Array:
         """Return P(state | value) with axes (..., nodes, states), hidden classes included."""
         return kernel.marginals(self.process, self.as_tips(value))
+
+    def tip_log_densities(self, value: Array) -> Array:
+        """Return log P(tip | all other tips) with axes (..., tips); NaN for a tip without data."""
+        self.require_distribution("a tip has no density given the others")
+        return leave_out.tip_log_densities(self.process, self.as_tips(value), self.batch_shape)
+
+    def require_distribution(self, consequence: str) -> None:
+        """Refuse FitzJohn's root, under which the likelihood is no distribution of the data."""
+        if self.root_rule == "fitzjohn":
+            raise DataError(
+                f'root="fitzjohn" depends on the data and is no distribution, so {consequence}. '
+                'Use "flat", "stationary" or probabilities.'
+            )
 
 
 def _class_names(classes: int | Sequence[str]) -> tuple[str, ...]:

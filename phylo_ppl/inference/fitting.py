@@ -14,7 +14,7 @@ import xarray as xr
 
 from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.errors import check_count, unknown_name
-from phylo_ppl.inference import chains
+from phylo_ppl.inference import chains, pointwise
 from phylo_ppl.inference.diagnostics import ConvergenceWarning, convergence_problems
 from phylo_ppl.inference.kernel import Settings
 from phylo_ppl.inference.labels import site_axes
@@ -40,6 +40,7 @@ def fit(
     max_tree_depth: int = 10,
     dense_mass: bool | None = None,
     init_values: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+    log_likelihood: bool = True,
 ) -> xr.DataTree:
     """Sample a model's posterior, running the chains side by side.
 
@@ -63,6 +64,8 @@ def fit(
     init_values : dict or list of dict, optional
         The first values of any sites, for all chains or for each. By default they are dispersed
         as the prior is.
+    log_likelihood : bool
+        Whether to add the group that `az.loo` reads, up to 17 million values; see `leave_one_out`.
 
     Returns
     -------
@@ -106,6 +109,8 @@ def fit(
 
         results = list(in_threads(run, starts, bar))
     values, stats = jax.tree.map(lambda *parts: np.stack(parts), *results)
+    if relabel := getattr(model, "relabel", None):
+        values = relabel(values, values)
 
     draws = {"chain": np.arange(num_chains), "draw": np.arange(num_samples)}
     made = {
@@ -128,6 +133,8 @@ def fit(
         "posterior": xr.Dataset(posterior, draws, made),
         "sample_stats": xr.Dataset({n: (list(draws), stat) for n, stat in stats.items()}, draws),
     }
+    if log_likelihood:
+        groups |= pointwise.default_groups(problem, values, draws, progress_bar)
     idata = xr.DataTree.from_dict(groups | inputs)
     if problems := convergence_problems(idata):
         listed = "".join(f"\n- {problem}" for problem in problems)

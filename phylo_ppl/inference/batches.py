@@ -1,0 +1,68 @@
+"""A function of a model's trace at each of many draws, compiled once and run in batches."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from numpyro import handlers
+
+from phylo_ppl.inference.compilation import Program
+from phylo_ppl.inference.parallel import Report, in_threads, progress
+from phylo_ppl.inference.problem import Problem, Trace
+
+_BYTES_A_BATCH = 2**24
+_MOST_DRAWS_A_BATCH = 250
+
+
+def map_draws(
+    function: Callable[[Trace, Array], Any],
+    problem: Problem,
+    values: Mapping[str, np.ndarray],
+    num_draws: int,
+    description: str,
+    progress_bar: bool,
+    offset: int = 0,
+) -> Iterator[Any]:
+    """Yield ``function(trace, position + offset)`` for one batch after another, as NumPy arrays.
+
+    `values` has the draws along a leading axis; a site that it lacks is drawn from its prior.
+    `offset` serves as a seed, which needs no new compilation.
+    """
+
+    def of_draw(values: dict[str, Array], index: Array, arrays: list[Array]) -> Any:
+        model = handlers.seed(problem.bind(arrays), jax.random.fold_in(jax.random.key(1), index))
+        return function(handlers.trace(handlers.substitute(model, data=values)).get_trace(), index)
+
+    def values_at(indices: Any) -> dict[str, np.ndarray]:
+        return {name: value[indices] for name, value in values.items()}
+
+    program = Program(of_draw, values_at(np.int64(0)), 0, problem.arrays)
+    draw_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(program.outputs))
+    size = int(np.clip(_BYTES_A_BATCH // draw_bytes, 1, _MOST_DRAWS_A_BATCH))
+
+    def run(first: int, report: Report) -> Any:
+        count = min(size, num_draws - first)
+        indices = np.minimum(first + np.arange(size), num_draws - 1)
+        results = _run_batch(program, values_at(indices), indices + offset, count, problem.arrays)
+        report(count)
+        return jax.tree.map(lambda array: np.asarray(array)[:count], results)
+
+    with progress(description, num_draws, progress_bar, delay=2) as bar:
+        # The first batch runs alone, so that the program is compiled once.
+        yield run(0, bar.update)
+        yield from in_threads(run, range(size, num_draws, size), bar)
+
+
+@jax.jit(static_argnums=0)
+def _run_batch(
+    program: Program, values: dict[str, Array], indices: Array, count: int, arrays: list[Array]
+) -> Any:
+    def one(position: Array, results: Any) -> Any:
+        result = program(jax.tree.map(lambda v: v[position], values), indices[position], arrays)
+        return jax.tree.map(lambda all, new: all.at[position].set(new), results, result)
+
+    empty = jax.tree.map(lambda x: jnp.zeros((len(indices), *x.shape), x.dtype), program.outputs)
+    return lax.fori_loop(0, count, one, empty)

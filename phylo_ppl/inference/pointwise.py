@@ -1,0 +1,141 @@
+"""The `log_likelihood` group: the density of each observation given all the others."""
+
+import math
+from collections.abc import Mapping, Sized
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import xarray as xr
+from jax import Array
+
+from phylo_ppl.data import DataError
+from phylo_ppl.inference.batches import map_draws
+from phylo_ppl.inference.labels import source_of
+from phylo_ppl.inference.problem import (
+    Problem,
+    Site,
+    Trace,
+    chain_of,
+    is_data,
+    is_latent,
+    stored_name,
+    unwrap,
+)
+
+type Unit = Literal["tip", "character"] | None
+
+_MOST_BY_DEFAULT = 2**24
+
+
+def observation_axes(problem: Problem, trace: Trace, by: Unit) -> dict[str, dict[str, list[Any]]]:
+    """Return, for each site that has several observations, their dimensions and labels."""
+    found = {}
+    for name, site in trace.items():
+        if not is_data(site):
+            continue
+        base, axes = unwrap(site["fn"])[0], batch_axes(problem, site)
+        if (chain := chain_of(site)) is not None:
+            chain.require_distribution("an observation has no density given the others")
+        is_single = math.prod(map(len, axes.values())) == 1
+        if hasattr(base, "tip_log_densities") and (by == "tip" or (by is None and is_single)):
+            tips = {"tip": list(getattr(base, "tree", problem.tree).tip_names)}
+            found[name] = tips if is_single else axes | tips
+        elif not is_single:
+            found[name] = axes
+    return found
+
+
+def batch_axes(problem: Problem, site: Site) -> dict[str, list[Any]]:
+    """Name the axes of a site that lie outside its own distribution's event."""
+    base, value = unwrap(site["fn"])[0], site["value"]
+    shape = np.broadcast_shapes(site["fn"].shape(), np.shape(value))
+    shape = shape[: len(shape) - base.event_dim]
+    if not hasattr(base, "tree"):
+        name = stored_name(site["name"])
+        return {f"{name}_dim_{axis}": list(range(size)) for axis, size in enumerate(shape)}
+    axes: dict[str, list[Any]] = {f"batch_{n}": list(range(s)) for n, s in enumerate(shape[:-1])}
+    if shape:
+        source = source_of(problem, value)
+        named = source is not None and source.num_characters == shape[-1]
+        axes["character"] = list(source.names if source and named else range(shape[-1]))
+    return axes
+
+
+def count_densities(sites: Mapping[str, Mapping[str, list]], draws: Mapping[str, Sized]) -> int:
+    """Return the most values that the group can have."""
+    return sum(math.prod(map(len, [*draws.values(), *axes.values()])) for axes in sites.values())
+
+
+def default_groups(
+    problem: Problem, values: Mapping[str, np.ndarray], draws: Mapping[str, Any], progress_bar: bool
+) -> dict[str, xr.Dataset]:
+    """Return the group for `fit`, unless the model has no such densities or very many."""
+
+    def read(trace: Trace) -> tuple[dict, list[str]]:
+        latent = [name for name, site in trace.items() if is_latent(site)]
+        return observation_axes(problem, trace, None), latent
+
+    try:
+        sites, latent = problem.inspect(read)
+        if not 0 < count_densities(sites, draws) <= _MOST_BY_DEFAULT:
+            return {}
+        flat = {name: values[name].reshape(-1, *values[name].shape[2:]) for name in latent}
+        return {"log_likelihood": log_likelihood_group(problem, sites, flat, draws, progress_bar)}
+    except DataError:
+        # The fit itself is sound. `leave_one_out` tells whoever asks why there are no densities.
+        return {}
+
+
+def log_likelihood_group(
+    problem: Problem,
+    sites: Mapping[str, dict[str, list[Any]]],
+    values: Mapping[str, np.ndarray],
+    draws: Mapping[str, np.ndarray],
+    progress_bar: bool,
+) -> xr.Dataset:
+    """Compute the densities of `observation_axes` at draws that lie along one leading axis."""
+
+    def densities(trace: Trace, _: Array) -> dict[str, Array]:
+        return {name: _densities(trace[name], "tip" in axes) for name, axes in sites.items()}
+
+    shape = [len(labels) for labels in draws.values()]
+    kept: dict[str, np.ndarray] = {}
+    done = 0
+    for batch in map_draws(densities, problem, values, math.prod(shape), "tips", progress_bar):
+        if not done:
+            # What is missing, or follows from the rest with certainty, has nothing to predict.
+            kept = jax.tree.map(lambda logs: (abs(logs) > 1e-12).any(0), batch)
+            results = {name: np.empty((math.prod(shape), kept[name].sum())) for name in sites}
+        for name, logs in batch.items():
+            results[name][done : done + len(logs)] = logs[:, kept[name]]
+        done += len(logs)
+
+    variables = {}
+    for name, axes in sites.items():
+        if not kept[name].any():
+            continue
+        places = np.unravel_index(np.flatnonzero(kept[name]), [*map(len, axes.values())])
+        dimension = next(iter(axes)) if len(axes) == 1 else "cell"
+        # Sites lack data at different tips, so they cannot share a dimension.
+        prefix = f"{stored_name(name)}_" if len(sites) > 1 and "_dim_" not in dimension else ""
+        labels = {
+            prefix + axis: (prefix + dimension, np.array(axes[axis], dtype=object)[place].tolist())
+            for axis, place in zip(axes, places, strict=True)
+        }
+        variables[stored_name(name)] = xr.DataArray(
+            results[name].reshape(*shape, -1), {**draws, **labels}, [*draws, prefix + dimension]
+        )
+    return xr.Dataset(variables)
+
+
+def _densities(site: Site, by_tip: bool) -> Array:
+    base, mask = unwrap(site["fn"])
+    shape = np.broadcast_shapes(site["fn"].shape(), np.shape(site["value"]))
+    value = jnp.broadcast_to(site["value"], shape)
+    logs = base.tip_log_densities(value) if by_tip else base.log_prob(value)[..., None]
+    if site["scale"] is not None:
+        wrapped = site["fn"].event_dim - base.event_dim
+        logs *= jnp.asarray(site["scale"])[(..., *[None] * (wrapped + 1))]
+    return jnp.where(mask[..., None], logs, jnp.nan).ravel()

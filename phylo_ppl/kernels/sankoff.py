@@ -1,0 +1,71 @@
+"""Sankoff's algorithm: the cheapest histories of characters under any cost of change.
+
+The tree is ordered as in `pruning`. ``costs[i, j]`` is the cost of a change from i to j, and may
+be infinite. `allowed` has axes (tips, states, characters) and marks the states that a tip may have.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from phylo_ppl.kernels.loops import read, write
+
+# Sums of costs that differ by less than this share are tied.
+_TIE = 1e-12
+
+
+def _cheapest(costs: Array, below: Array) -> Array:
+    return (costs[:, :, None] + below).min(1)
+
+
+@jax.jit
+def inside_costs(parent: Array, costs: Array, allowed: Array) -> Array:
+    """Return the least cost below each node in each state, as (nodes, states, characters)."""
+
+    def absorb(node: Array, inside: Array) -> Array:
+        above = read(parent, node)
+        return write(inside, above, read(inside, above) + _cheapest(costs, read(inside, node)))
+
+    tips = jnp.where(allowed, 0, jnp.inf).astype(costs.dtype)
+    start = jnp.pad(tips, [(0, len(parent) - len(tips)), (0, 0), (0, 0)])
+    return lax.fori_loop(0, len(parent) - 1, absorb, start)
+
+
+@jax.jit
+def root_costs(parent: Array, costs: Array, allowed: Array) -> Array:
+    """Return the least cost with the root in each state, with axes (states, characters)."""
+    return inside_costs(parent, costs, allowed)[-1]
+
+
+@jax.jit
+def reconstruct(
+    parent: Array, costs: Array, allowed: Array, delay: bool
+) -> tuple[Array, Array, Array]:
+    """Return the scores, which states occur in any cheapest history, and one such history.
+
+    Where a change may equally happen on a branch or below it, `delay` puts it below.
+    """
+    inside = inside_costs(parent, costs, allowed)
+    last, states = len(parent) - 1, jnp.arange(len(costs))[:, None]
+
+    def is_least(totals: Array) -> Array:
+        return totals <= totals.min(-2, keepdims=True) * (1 + _TIE)
+
+    def best_steps(node: Array) -> Array:
+        return is_least(costs[:, :, None] + read(inside, node))
+
+    def spread(step: Array, optimal: Array) -> Array:
+        node = last - 1 - step
+        reached = best_steps(node) & read(optimal, read(parent, node))[:, None]
+        return write(optimal, node, reached.any(0))
+
+    def choose(step: Array, history: Array) -> Array:
+        node = last - 1 - step
+        is_above = states == read(history, read(parent, node))
+        options = (best_steps(node) & is_above[:, None]).any(0)
+        return write(history, node, (options * (1 + (is_above == delay))).argmax(0))
+
+    at_root = is_least(inside[-1])
+    optimal = lax.fori_loop(0, last, spread, jnp.broadcast_to(at_root, inside.shape))
+    history = lax.fori_loop(0, last, choose, jnp.tile(at_root.argmax(0), (len(parent), 1)))
+    return inside[-1].min(0), optimal, history
