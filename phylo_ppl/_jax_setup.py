@@ -17,16 +17,22 @@ def configure() -> None:
     _default("jax_enable_x64", True)
     # Handing a call to another thread takes longer than the likelihood of a small tree.
     _default("jax_cpu_enable_async_dispatch", False)
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        _default(
-            "jax_compilation_cache_dir", str(platformdirs.user_cache_path("phylo_ppl") / "jax")
-        )
+    if jax.config.values["jax_compilation_cache_dir"] is None and (cache := _cache_folder()):
+        _default("jax_compilation_cache_dir", cache)
         _default("jax_persistent_cache_min_compile_time_secs", 0.0)
     devices_chosen = jax.config.values["jax_num_cpu_devices"] > 0
     if not devices_chosen and "host_platform_device_count" not in os.environ.get("XLA_FLAGS", ""):
         # JAX refuses once it has run something. `fit` uses threads and does not depend on this.
         with contextlib.suppress(RuntimeError):
             _default("jax_num_cpu_devices", max(4, usable_cores()))
+
+
+def _cache_folder() -> str | None:
+    """Return a folder to write to, if any: JAX would warn of another at each compilation."""
+    folder = platformdirs.user_cache_path("phylo_ppl") / "jax"
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return str(folder) if os.access(folder, os.W_OK) else None
 
 
 def _default(option: str, value: object) -> None:

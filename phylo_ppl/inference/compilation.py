@@ -1,10 +1,12 @@
 """Reuse of compiled code between calls, keyed on what a model computes."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
+from jax.extend import core
 
 
 class Program:
@@ -17,11 +19,17 @@ class Program:
 
     def __init__(self, function: Callable[..., Any], *examples: Any) -> None:
         self.function = function
-        lowered = jax.jit(lambda *arguments: function(*arguments), keep_unused=True).lower(
-            *examples
-        )
+        traced = jax.jit(lambda *arguments: function(*arguments), keep_unused=True).trace(*examples)
+        lowered = traced.lower()
         self.outputs = lowered.out_info
-        self._key = hashlib.sha256(lowered.as_text().encode()).digest(), lowered.out_tree
+        digest = hashlib.sha256(lowered.as_text().encode())
+        # The text has only the shapes of arrays that the function closes over.
+        for constant in _constants(traced.jaxpr, seen=set()):
+            is_key = jax.dtypes.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key)
+            digest.update(
+                np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes()
+            )
+        self._key = digest.digest(), lowered.out_tree
 
     def __call__(self, *arguments: Any) -> Any:
         return self.function(*arguments)
@@ -31,3 +39,15 @@ class Program:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Program) and self._key == other._key
+
+
+def _constants(jaxpr: Any, seen: set[int]) -> Iterator[Any]:
+    """Yield the literals of a program and of those that it calls, each program once."""
+    if id(jaxpr) in seen:
+        return
+    seen.add(id(jaxpr))
+    yield from jaxpr.consts
+    atoms = [*jaxpr.outvars, *(atom for equation in jaxpr.eqns for atom in equation.invars)]
+    yield from (atom.val for atom in atoms if isinstance(atom, core.Literal))
+    for called in core.subjaxprs(jaxpr):
+        yield from _constants(called, seen)

@@ -1,0 +1,155 @@
+"""`fit` as users call it. The fits share two compilations."""
+
+import arviz as az
+import jax
+import matplotlib.pyplot as plt
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+import xarray as xr
+from scipy.special import softmax
+
+import phylo_ppl as pp
+from phylo_ppl.inference.compilation import Program
+
+TREE, TRAIT = pp.datasets.simulated()
+SMALL = pp.Tree.from_newick("((Homo:1,Pan:1):1,Pongo:2);")
+APES = pp.Characters.from_dict({"Homo": "a", "Pan": "b", "Pongo": "b"})
+
+
+def fit(model=None, tree=TREE, data=TRAIT, **options):
+    return pp.fit(
+        model or pp.models.mk(), tree, data, **{"seed": 1, "progress_bar": False} | options
+    )
+
+
+@pytest.fixture(scope="module")
+def idata():
+    return fit()
+
+
+def test_the_posterior_equals_quadrature(idata):
+    axis = np.linspace(-9, 0, 60)
+    grid = np.stack(np.meshgrid(axis, axis), -1).reshape(-1, 2)
+    chains = pp.PhyloCTMC(TREE, pp.rates.all_different(np.exp(grid)))
+    log_prior = -(((grid - np.log(pp.models.rate_scale(TREE))) / np.log(10)) ** 2).sum(1) / 2
+    scores = np.asarray(chains.log_prob(TRAIT.tips(TREE)))
+    weights = softmax(scores + log_prior)
+    found = xr.Dataset(
+        {
+            "log_rate": np.log(idata.posterior["rate"]),
+            "score": idata.sample_stats["total_log_likelihood"],
+        }
+    )
+    error, mean = az.mcse(found), found.mean(["chain", "draw"])
+    assert (abs(mean["log_rate"] - weights @ grid) < 4 * error["log_rate"]).all()
+    assert abs(mean["score"] - weights @ scores) < 4 * error["score"]
+
+
+def test_a_seed_repeats_a_fit_and_nothing_is_compiled_again(idata, caplog):
+    with jax.log_compiles():
+        again = fit()
+        other = fit(tree=TREE.rescale(2), seed=None, num_samples=2000)
+    assert "XLA compilation" not in caplog.text
+    xr.testing.assert_identical(again.posterior["rate"], idata.posterior["rate"])
+    assert len(np.unique(idata.posterior["rate"][:, 0, 0])) == 4
+    assert other.posterior["rate"].median() < 0.7 * idata.posterior["rate"].median()
+    assert isinstance(other.attrs["seed"], int)
+
+
+def test_a_saved_fit_loads_whole(idata, tmp_path):
+    pp.save(idata, tmp_path / "fit.nc")
+    loaded = pp.load(tmp_path / "fit.nc")
+    xr.testing.assert_identical(loaded, idata)
+    tree, trait = pp.inputs_of(loaded)
+    assert (tree, trait.states) == (TREE, TRAIT.states)
+    assert np.array_equal(trait.tips(tree), TRAIT.tips(TREE))
+    xr.testing.assert_identical(
+        *(pp.ancestral_states(pp.models.mk(), one, num_draws=8) for one in (loaded, idata))
+    )
+
+
+@pytest.mark.filterwarnings("ignore:DataTree.ds is deprecated")  # inside az.diagnose
+def test_arviz_reads_a_fit_with_its_labels(idata):
+    assert list(az.summary(idata).index) == ["rate[plain -> spotted]", "rate[spotted -> plain]"]
+    assert not az.diagnose(idata)
+    az.plot_trace(idata, backend="matplotlib")
+    titles = [axes.get_title() for axes in plt.gcf().axes]
+    plt.close("all")
+    assert "plain -> spotted" in titles[0]
+
+
+def test_a_short_fit_warns_and_shows_progress(capsys):
+    with pytest.warns(pp.ConvergenceWarning, match="'rate' are worth only.*Raise num_samples"):
+        fit(num_samples=20, progress_bar=True)
+    assert "100%" in capsys.readouterr().err
+
+
+def test_problems_are_found_in_plain_words(idata):
+    assert pp.convergence_problems(idata) == []
+    broken = idata.copy(deep=True)
+    broken.posterior["rate"].values[0] *= 3
+    broken.sample_stats["diverging"].values[0, :7] = True
+    text = " ".join(pp.convergence_problems(broken))
+    assert "7 of 4,000 transitions diverged" in text
+    assert "disagree about 'rate'" in text
+
+
+def test_impossible_data_name_the_tips():
+    lengths = TREE.branch_lengths.copy()
+    states = TRAIT.tips(TREE) @ [1, -1]
+    sisters = next(
+        pair
+        for node in range(TREE.num_tips, TREE.num_nodes)
+        if (pair := np.flatnonzero(TREE.parent == node)).max() < TREE.num_tips
+        and states[pair].prod() < 0
+    )
+    lengths[sisters] = 0
+    first, second = (TREE.tip_names[tip] for tip in sisters)
+    with pytest.raises(pp.DataError, match=f"{first}.*{second}.*zero-length"):
+        fit(tree=TREE.with_branch_lengths(lengths))
+
+
+def forgets_the_data(tree, trait):
+    numpyro.sample("trait", pp.Mk(tree, numpyro.sample("rate", dist.Exponential()), 2))
+
+
+def has_too_many_states(tree, trait):
+    chain = pp.Mk(tree, numpyro.sample("rate", dist.Exponential()), 3)
+    numpyro.sample("trait", chain, obs=trait.tips(tree))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (
+            {"data": pp.Characters.from_dict({"Homo": 0, "Pan": 1, "Pungo": 1})},
+            "(?s)Pungo.*Pongo|Pongo.*Pungo",
+        ),
+        ({"model": forgets_the_data}, "has no data"),
+        ({"model": has_too_many_states}, "2 states, but rates is for 3"),
+        ({"tree": pp.Tree.from_newick("((Homo,Pan),Pongo);")}, "no branch lengths"),
+        ({"tree": pp.Tree.from_newick("(Homo:1,Pan:2,Pongo:3);")}, "unrooted"),
+        ({"num_samples": 0}, "num_samples"),
+        ({"seed": -1}, "seed"),
+        ({"target_accept_prob": 1}, "target_accept_prob"),
+    ],
+)
+def test_bad_input_is_refused_before_sampling(options, message):
+    with pytest.raises(pp.DataError, match=message):
+        fit(**{"tree": SMALL, "data": APES} | options)
+
+
+@pytest.mark.parametrize("convert", [np.asarray, jax.device_put])
+def test_a_program_sees_a_change_deep_in_a_large_constant(convert):
+    def program(constant):
+        constant = convert(constant)
+        inner = jax.jit(lambda x: (x * constant).sum() + jax.random.normal(key))
+        return Program(lambda x: jax.lax.cond(x > 0, inner, lambda x: x, x), 1.0)
+
+    constant, key = np.arange(100_000.0), jax.random.key(0)
+    changed = constant.copy()
+    changed[54_321] = np.nextafter(changed[54_321], 0)
+    assert program(constant) == program(constant.copy())
+    assert program(constant) != program(changed)
