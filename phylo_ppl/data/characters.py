@@ -180,6 +180,30 @@ class Characters(CharacterArrays):
         """Rebuild the characters that `to_xarray` stored."""
         return cls._from_arrays(*character_exchange.arrays_from_xarray(dataset))
 
+    @classmethod
+    def join(cls, *parts: "Characters", **named: "Characters") -> "Characters":
+        """Put data sets on the same taxa side by side. A keyword renames a single character.
+
+        Examples
+        --------
+        >>> diet = Characters.from_dict({"A": "fruit", "B": "leaves"})
+        >>> Characters.join(diet=diet, night=Characters.from_dict({"B": 0, "A": 1})).names
+        ('diet', 'night')
+        """
+        parts += tuple(part.rename_characters([name]) for name, part in named.items())
+        if not parts or not all(isinstance(part, Characters) for part in parts):
+            raise TypeError("Characters.join takes one or more Characters.")
+        taxa, columns = parts[0].taxa, []
+        for part in parts:
+            if unshared := sorted(set(taxa) ^ set(part.taxa)):
+                raise DataError(
+                    f"Not all of the data sets have {list_some(unshared)}. First give each the "
+                    "tips of the tree, with match(tree, data, unmatched='missing')."
+                )
+            rows = {taxon: row for row, taxon in enumerate(part.taxa)}
+            columns += part.take_rows(np.array([rows[taxon] for taxon in taxa]), taxa).to_columns()
+        return cls.from_columns(taxa, columns)
+
     def to_columns(self) -> Iterator[Column]:
         """Yield each character as its distinct cells and their places, which writers need."""
         return map(read_back, self.info, np.asarray(self.likelihoods), np.asarray(self.kinds))
