@@ -7,6 +7,8 @@ import warnings
 from argparse import Namespace
 from collections.abc import Sequence
 from inspect import Parameter, signature
+from itertools import count
+from pathlib import Path
 from typing import Any
 
 import matplotlib
@@ -70,6 +72,9 @@ def _demo(arguments: Namespace) -> int:
     origin = {"Source": "The bundled example. Both the tree and the trait are simulated."}
     recipe = RECIPES["hidden-rates"]
     arguments = Namespace(**defaults | vars(arguments))
+    if arguments.out is None:
+        names = (f"phylo-ppl-demo-{number}".removesuffix("-1") for number in count(1))
+        arguments.out = next(n for n in names if "overwrite" in arguments or not Path(n).exists())
     return _analyse(arguments, recipe, recipe.build(), Inputs(*datasets.simulated(), origin))
 
 

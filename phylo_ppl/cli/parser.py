@@ -36,7 +36,7 @@ def build_parser() -> ArgumentParser:
         )
 
     demo = command("demo", "analyse the bundled, simulated example", "[--out DIR]")
-    demo.add_argument("--out", default="phylo-ppl-demo", metavar="DIR", help="default %(default)s")
+    demo.add_argument("--out", metavar="DIR", help="by default a new folder, phylo-ppl-demo")
     _add_groups(demo, sampling=options.SAMPLER, output=options.OUTPUT)
 
     check = command("check", "list what the files hold and every problem", "TREE [DATA]")

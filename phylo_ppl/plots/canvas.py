@@ -96,7 +96,8 @@ class Canvas:
         # Where tips are too close for solid lines, the deep branches are still drawn solid.
         tapered = np.minimum(usual * self.places.clade_sizes**0.25, max(usual, 1.3))
         self.linewidths = tapered if linewidth is None else np.full(tree.num_nodes, linewidth)
-        self._label_tips(labels, aligned=bool(tips) and not self.has_room_at_tips)
+        # In a fan, the names of tips that end early would run into each other.
+        self._label_tips(labels, self.is_fan or (bool(tips) and not self.has_room_at_tips))
         for bar in bars:
             self._label_clade(bar, names_end)
         self._add_time_axis(time_axis if tree.has_branch_lengths else False)
@@ -176,6 +177,11 @@ class Canvas:
             depth = self.shape.height if aligned else self.places.depths[tip]
             font = {"fontsize": self.font_size, "style": "italic" if is_species(label) else None}
             self._outward_text(label, depth + self._rim * self.point, self.places.rows[tip], **font)
+        short = [tip for tip in labels if self.places.depths[tip] < 0.99 * self.shape.height]
+        if aligned and short:
+            ends = self.shape.points(self.shape.height, self.places.rows[short])
+            guides = list(np.stack([self.node_points(np.array(short)), ends], axis=1))
+            self.add(LineCollection(guides, colors="#999999", lw=0.4, linestyles=":", zorder=0.5))
 
     def _label_clade(self, bar: CladeBar, names_end: float) -> None:
         depth = self.shape.height + (names_end + bar.offset) * self.point

@@ -1,5 +1,6 @@
 """How often a trait changed, and when."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,11 @@ def plot_changes(
     palette = Palette.of(maps.shown(hidden).space, colors)
     kinds, labels, note = _commonest(changes, _MOST_ROWS)
     if ax is None:
-        ax = new_axes(360, 20 + 36 * len(kinds), (widest(labels, FONT_SIZE) + 18, 38, 14, 24))
+        ax = new_axes(
+            360,
+            24 + max(30, 56 - 3 * len(kinds)) * len(kinds),
+            (widest(labels, FONT_SIZE) + 18, 38, 14, 24),
+        )
     counts = [changes.values[..., source, target].ravel() for source, target in kinds]
     # A rate that the data cannot bound gives a long tail, which must not squeeze out the rest.
     upper_quartile, extreme = np.quantile(counts, [0.75, 0.999], axis=1).max(1)
@@ -61,7 +66,7 @@ def plot_changes(
         ax.plot(median, row + 0.1, "o", color=INK, markersize=3.5, gid="median")
         if high > edges[-1]:
             end: dict[str, Any]
-            end = {"xy": (edges[-1], row + 0.1), "xytext": (0, 2), "textcoords": "offset points"}
+            end = {"xy": (edges[-1], row + 0.1), "xytext": (0, 8), "textcoords": "offset points"}
             ax.annotate(f"to {high:,} →", ha="right", fontsize=7, color=INK, **end)
     ax.set_yticks(np.arange(len(kinds)) - 0.15, labels, **PLAIN)
     ax.set(xlim=(edges[0] - 0.02 * largest, edges[-1]), ylim=(len(kinds) - 0.6, -0.85))
@@ -72,7 +77,7 @@ def plot_changes(
 
 def plot_changes_through_time(
     maps: StochasticMaps,
-    bins: Any = 20,
+    bins: int | Sequence[float] = 12,
     *,
     per_lineage: bool = True,
     hidden: Hidden = "sum",
@@ -106,16 +111,17 @@ def plot_changes_through_time(
     for position, (source, target) in enumerate(kinds):
         draws = changes.values[..., source, target].reshape(-1, len(lengths))
         low, high = np.quantile(draws, [0.025, 0.975], axis=0) / divisor
-        color = palette.rgb[target]
+        color = tuple(palette.rgb[target])
         dashes = _DASHES[sum(target == earlier for _, earlier in kinds[:position])]
-        ax.stairs(high, edges, baseline=low, fill=True, color=color, alpha=0.14, linewidth=0)
+        ax.fill_between(changes["age"], low, high, facecolor=(color, 0.1), edgecolor=(color, 0.35))
         style: dict[str, Any] = {"color": color, "linestyle": dashes, "linewidth": 1.6}
         curves += ax.plot(changes["age"], draws.mean(0) / divisor, gid="mean", **style)
     # One change among the few oldest lineages is a huge rate, so the band may leave the frame.
     peak = np.nanmax(np.array([curve.get_ydata() for curve in curves]))
     ax.set(xlim=(edges[-1], edges[0]), ylim=(0, 1.18 * min(ax.get_ylim()[1], 3 * peak or 1)))
     title = note.strip(" ()") or None
-    add_legend(ax, curves, labels, loc="upper center", ncols=2, handlelength=2.2, title=title)
+    box = {"frameon": True, "edgecolor": "none", "framealpha": 0.85, "borderpad": 0.3}
+    add_legend(ax, curves, labels, loc="upper right", handlelength=2.2, title=title, **box)
     unit = "Changes per lineage and unit of time" if per_lineage else "Number of changes"
     style_chart(ax, "Time before present", unit)
     return ax

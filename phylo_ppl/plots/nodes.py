@@ -86,7 +86,7 @@ def plot_states(
     radius = radius or _usual_radius(tree)
     area = (2 * radius) ** 2
     sizes = size_key("Probability", {f"{p:g}": p * area for p in (0.25, 0.5, 1)}, "white")
-    canvas = Canvas(tree, [state_key(palette), sizes], tips="dots", **options)
+    canvas = Canvas(tree, [sizes, state_key(palette)], tips="dots", **options)
     canvas.linewidths = np.minimum(canvas.linewidths, options.get("linewidth") or 1.3)
     canvas.paint_branches(best)
     shown = _chosen_nodes(canvas, nodes, radius)

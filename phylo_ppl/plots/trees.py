@@ -103,7 +103,7 @@ def plot_tree(
         keys.append(state_key(palette, title or None))
     if marks is not None:
         areas = {f"{value:g}": value * _MARK_AREA for value in (0.1, 0.5, 1)}
-        keys.append(size_key(marks_label, areas, _MARK_COLOR))
+        keys.insert(0, size_key(marks_label, areas, _MARK_COLOR))
 
     canvas = Canvas(tree, keys, **options)
     if interpolate and array is not None and scale is not None:

@@ -47,7 +47,9 @@ class Page:
                 entry["file"] = f"figures/{name}.pdf"
                 figure = entry.pop("plot").figure
                 try:
-                    figure.savefig(self._path(entry["file"], caption))
+                    # Journals ask for TrueType fonts, which also keep the text editable.
+                    with plt.rc_context({"pdf.fonttype": 42}):
+                        figure.savefig(self._path(entry["file"], caption))
                     entry |= _image(figure)
                 finally:
                     plt.close(figure)
