@@ -1,5 +1,8 @@
 """Bayesian models of trait evolution: tree likelihoods as NumPyro distributions."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from phylo_ppl import _jax_setup
 
 _jax_setup.configure()
@@ -66,6 +69,19 @@ from phylo_ppl.maps import (
 )
 from phylo_ppl.simulation import simulate_tree
 
+if TYPE_CHECKING:
+    from phylo_ppl.plots import (
+        plot_changes,
+        plot_changes_through_time,
+        plot_map,
+        plot_maps,
+        plot_pies,
+        plot_rates,
+        plot_states,
+        plot_tree,
+    )
+    from phylo_ppl.report import write_report
+
 __all__ = [
     "BrownianMotion",
     "Characters",
@@ -107,6 +123,14 @@ __all__ = [
     "no_common_mechanism",
     "parsimony",
     "parsimony_score",
+    "plot_changes",
+    "plot_changes_through_time",
+    "plot_map",
+    "plot_maps",
+    "plot_pies",
+    "plot_rates",
+    "plot_states",
+    "plot_tree",
     "rate_matrix",
     "rates",
     "read_characters",
@@ -121,7 +145,20 @@ __all__ = [
     "write_characters",
     "write_csv",
     "write_map_summary",
+    "write_report",
     "write_simmap",
     "write_tree",
     "write_trees",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # Matplotlib is slow to import, so what needs it is loaded on first use.
+    if name in __all__:
+        module = "phylo_ppl.plots" if name.startswith("plot_") else "phylo_ppl.report"
+        return getattr(import_module(module), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
