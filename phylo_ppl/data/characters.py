@@ -193,7 +193,8 @@ class Characters(CharacterArrays):
         parts += tuple(part.rename_characters([name]) for name, part in named.items())
         if not parts or not all(isinstance(part, Characters) for part in parts):
             raise TypeError("Characters.join takes one or more Characters.")
-        taxa, columns = parts[0].taxa, []
+        taxa, size = parts[0].taxa, max(part.num_states for part in parts)
+        likelihoods, kinds = [], []
         for part in parts:
             if unshared := sorted(set(taxa) ^ set(part.taxa)):
                 raise DataError(
@@ -201,8 +202,13 @@ class Characters(CharacterArrays):
                     "tips of the tree, with match(tree, data, unmatched='missing')."
                 )
             rows = {taxon: row for row, taxon in enumerate(part.taxa)}
-            columns += part.take_rows(np.array([rows[taxon] for taxon in taxa]), taxa).to_columns()
-        return cls.from_columns(taxa, columns)
+            part = part.take_rows(np.array([rows[taxon] for taxon in taxa]), taxa)
+            likelihoods.append(
+                np.pad(part.likelihoods, [(0, 0), (0, 0), (0, size - part.num_states)])
+            )
+            kinds.append(part.kinds)
+        info = [character for part in parts for character in part.info]
+        return cls._from_arrays(taxa, info, np.concatenate(likelihoods), np.concatenate(kinds))
 
     def to_columns(self) -> Iterator[Column]:
         """Yield each character as its distinct cells and their places, which writers need."""
