@@ -46,7 +46,7 @@ def stochastic_maps(
     num_maps : int, optional
         By default one for each draw. Fewer use evenly spaced draws, and more use each in turn.
     seed : int, optional
-        The same seed gives the same maps.
+        The same seed gives the same maps. By default one is drawn, and kept as their `seed`.
 
     Raises
     ------
@@ -66,7 +66,9 @@ def stochastic_maps(
     """
     if num_maps is not None:
         check_count("num_maps", num_maps, 1)
-    rng = np.random.default_rng(chosen_seed(seed))
+        limits.enforce("MAX_MAP_EVENTS", num_maps, "maps")
+    seed = chosen_seed(seed)
+    rng = np.random.default_rng(seed)
     posterior = ChainPosterior.find(model, idata, tree, data, site, num_maps)
     tree, total = posterior.problem.tree, posterior.num_draws
 
@@ -97,6 +99,7 @@ def stochastic_maps(
         Events.concatenate(events),
         draws=posterior.draws,
         batch=posterior.batch,
+        seed=seed,
         branch_lengths=(
             np.concatenate(lengths)
             if any(part.strides[0] or (part[0] != lengths[0][0]).any() for part in lengths)

@@ -20,6 +20,7 @@ from phylo_ppl.data.arrays import stable_argsort
 # A short interval expects at most one tick of the clock, and 1 / 19! is below rounding error.
 _SPARE_TERMS = 19
 _FLOATS_A_CHUNK = 2**21
+_INTERVALS_AT_ONCE = 2**13
 
 
 class Branches(NamedTuple):
@@ -42,6 +43,9 @@ class Jumps(NamedTuple):
     target: np.ndarray
 
 
+_NO_JUMPS = Jumps(np.zeros(0, int), np.zeros(0), np.zeros(0, np.int16), np.zeros(0, np.int16))
+
+
 class _Intervals(NamedTuple):
     """Parts of branches that each hold at least one change."""
 
@@ -56,19 +60,22 @@ def draw_paths(rates: np.ndarray, branches: Branches, rng: np.random.Generator) 
 
     `rates` has axes (matrices, from, to) and zeros on the diagonal.
     """
-    parts = [Jumps(np.zeros(0, int), np.zeros(0), np.zeros(0, int), np.zeros(0, int))]
+    parts = [_NO_JUMPS]
     for rows, chunk in _chunks(rates, branches):
-        jumps = chunk.draw(rng)
-        parts.append(jumps._replace(branch=rows[jumps.branch]))
-    jumps = Jumps(*map(np.concatenate, zip(*parts, strict=True)))
-    order = stable_argsort(jumps.branch)
-    return Jumps(*(column[order] for column in jumps))
+        parts += [part._replace(branch=rows[part.branch]) for part in chunk.draw(rng)]
+    return _by_branch(parts)
+
+
+def _by_branch(parts: list[Jumps]) -> Jumps:
+    """Join changes, and keep the order that they have within a branch."""
+    columns = [np.concatenate(column) for column in zip(*parts, strict=True)]
+    order = stable_argsort(columns[0])
+    return Jumps(*(column[order] for column in columns))
 
 
 def most_changes(rates: np.ndarray, branches: Branches) -> float:
     """Return a quick upper bound on the changes that `draw_paths` is expected to make."""
-    ticks = rates.sum(2).max(1)[branches.matrix] * branches.time
-    return float(np.sum(2 * ticks + 2 * rates.shape[-1]))
+    return float(np.sum(2 * _ticks(rates, branches) + 2 * rates.shape[-1]))
 
 
 def estimate_changes(rates: np.ndarray, branches: Branches) -> float:
@@ -76,17 +83,19 @@ def estimate_changes(rates: np.ndarray, branches: Branches) -> float:
     return sum(chunk.expected_intervals() for _, chunk in _chunks(rates, branches))
 
 
+def _ticks(rates: np.ndarray, branches: Branches) -> np.ndarray:
+    return rates.sum(2).max(1)[branches.matrix] * branches.time
+
+
 def _chunks(rates: np.ndarray, branches: Branches) -> Iterator[tuple[np.ndarray, "_Chunk"]]:
     """Yield as many branches at a time as fit in memory, the most often halved first."""
     num_states = rates.shape[-1]
-    ticks = rates.sum(2).max(1)[branches.matrix] * branches.time
-    halvings = np.maximum(np.frexp(ticks)[1], 0)
+    halvings = np.maximum(np.frexp(_ticks(rates, branches))[1], 0)
     num_terms = num_states + _SPARE_TERMS
     is_new = np.diff(branches.matrix, prepend=-1) != 0
-    matrices_held = is_new * num_terms + (halvings > 0) * (num_terms + halvings)
-    floats = np.cumsum(num_terms + matrices_held * num_states**2)
+    floats = np.cumsum(num_terms + (is_new * num_terms + halvings) * num_states**2)
     ends = np.flatnonzero(np.diff(floats // _FLOATS_A_CHUNK)) + 1
-    for rows in np.split(np.arange(len(ticks)), ends) if len(ticks) else ():
+    for rows in np.split(np.arange(len(floats)), ends) if len(floats) else ():
         rows = rows[np.argsort(-halvings[rows], kind="stable")]
         yield rows, _Chunk(rates, Branches(*(column[rows] for column in branches)), halvings[rows])
 
@@ -128,7 +137,11 @@ class _Chunk:
         """Yield C and D over twice the time at each level, for the branches that are longer."""
         size = np.count_nonzero(self.halvings)
         hazard = exits[self.matrix[:size]] * time[:size, None]
-        change = np.einsum("bijn,bn->bij", self.changed[self.matrix[:size]], self.poisson[:size])
+        change = np.empty((size, *self.identity.shape))
+        for matrix in np.unique(self.matrix[:size]):
+            rows = np.flatnonzero(self.matrix[:size] == matrix)
+            terms = self.changed[matrix].reshape(self.identity.size, -1)
+            change[rows] = (self.poisson[rows] @ terms.T).reshape(-1, *self.identity.shape)
         for level in range(self.halvings[0]):
             size = np.count_nonzero(self.halvings > level)
             change, hazard = change[:size], hazard[:size]
@@ -154,13 +167,22 @@ class _Chunk:
             total += np.sum(counts[whole, first, last] / np.where(chances > 0, chances, 1))
         return total
 
-    def draw(self, rng: np.random.Generator) -> Jumps:
-        """Draw the changes of each branch, in order of time."""
+    def draw(self, rng: np.random.Generator) -> Iterator[Jumps]:
+        """Yield the changes in order of branch and time, a bounded number at once."""
         size = len(self.halvings)
-        intervals = _Intervals(np.arange(size), np.zeros(size), *self.branches[2:])
-        for level in reversed(range(len(self.ladder))):
-            intervals = self._halve(level, intervals, rng)
-        return self._uniformize(intervals, rng)
+        whole = _Intervals(np.arange(size), np.zeros(size), *self.branches[2:])
+        waiting = [(len(self.ladder), whole)]
+        while waiting:
+            levels, intervals = waiting.pop()
+            if len(intervals.branch) > _INTERVALS_AT_ONCE:
+                halves = zip(
+                    *(np.array_split(column, 2)[::-1] for column in intervals), strict=True
+                )
+                waiting += [(levels, _Intervals(*half)) for half in halves]
+            elif levels:
+                waiting.append((levels - 1, self._halve(levels - 1, intervals, rng)))
+            else:
+                yield self._uniformize(intervals, rng)
 
     def _midpoint_weights(
         self, level: int, branch: np.ndarray, first: np.ndarray, last: np.ndarray
@@ -191,7 +213,7 @@ class _Chunk:
         matrix = self.matrix[branch]
         ticks = _choose(self.poisson[branch] * self.changed[matrix, state, last], rng)
         row, share, has_changed = np.arange(len(ticks)), np.zeros(len(ticks)), ticks < 0
-        found = [(row[:0], share[:0], state[:0], state[:0])]
+        found = [_NO_JUMPS]
         while (going := ticks > 0).any():
             row, share, has_changed = row[going], share[going], has_changed[going]
             matrix, state, last, ticks = matrix[going], state[going], last[going], ticks[going]
@@ -203,10 +225,8 @@ class _Chunk:
             ahead[np.arange(len(row)), last] += may_rest * self.unchanged[matrix, last, ticks]
             following = _choose(self.step[matrix, state] * ahead, rng)
             real = following != state
-            found.append((row[real], share[real], state[real], following[real]))
+            found.append(Jumps(row[real], share[real], state[real], following[real]))
             state, has_changed = following, has_changed | real
-        columns = [np.concatenate(column) for column in zip(*found, strict=True)]
-        order = stable_argsort(columns[0])
-        row, share, source, target = (column[order] for column in columns)
+        row, share, source, target = _by_branch(found)
         position = intervals.position[row] + np.ldexp(share, -self.halvings[branch[row]])
-        return Jumps(branch[row], position, source, target)
+        return Jumps(branch[row], position, source.astype(np.int16), target.astype(np.int16))

@@ -30,6 +30,7 @@ class Histories:
     draws: dict[str, np.ndarray]
     batch: dict[str, list[Any]]
     branch_lengths: np.ndarray | None
+    seed: int | None
 
     @classmethod
     def from_events(
@@ -42,6 +43,7 @@ class Histories:
         draws: dict[str, np.ndarray] | None = None,
         batch: dict[str, list[Any]] | None = None,
         branch_lengths: np.ndarray | None = None,
+        seed: int | None = None,
     ) -> Self:
         """Put maps together from the state at each one's root and their changes.
 
@@ -58,6 +60,8 @@ class Histories:
             The dimension `character` with its labels, if a map has several.
         branch_lengths : array, shape (nodes,) or (maps, nodes), optional
             In place of the tree's.
+        seed : int, optional
+            To keep on record.
         """
         batch = batch or {}
         roots = np.asarray(root_states, np.int16).reshape(-1, math.prod(map(len, batch.values())))
@@ -69,7 +73,7 @@ class Histories:
                 tree = tree.with_branch_lengths(lengths)
             branch_lengths = rows if varies else None
         draws = draws or {"chain": np.arange(1), "draw": np.arange(len(roots))}
-        return cls(tree, space, roots, events, draws, batch, branch_lengths)
+        return cls(tree, space, roots, events, draws, batch, branch_lengths, seed)
 
     @property
     def num_maps(self) -> int:
@@ -196,7 +200,9 @@ class Histories:
             "observed_state": list(self.space.observed),
             "rate_class": list(self.space.classes),
         }
-        histories = xr.Dataset(variables, leading | names)
+        histories = xr.Dataset(
+            variables, leading | names, {} if self.seed is None else {"seed": self.seed}
+        )
         return xr.DataTree.from_dict({"histories": histories, "tree": self.tree.to_xarray()})
 
     @classmethod
@@ -213,6 +219,7 @@ class Histories:
             draws={name: own[name].values for name in ("chain", "draw")},
             batch={str(name): own[name].values.tolist() for name in own["root_state"].dims[2:]},
             branch_lengths=own["branch_lengths"].values if "branch_lengths" in own else None,
+            seed=int(own.attrs["seed"]) if "seed" in own.attrs else None,
         )
 
     def __repr__(self) -> str:

@@ -157,5 +157,5 @@ def _newicks(tree: Tree, tips: list[str], histories: Iterable[list[str]]) -> Ite
         parts[2 * place] += labels[node] + ":{"
         parts[2 * place + 2] = "}" + parts[2 * place + 2]
     for fields in histories:
-        parts[1::2] = [fields[node] for node in order]
+        parts[1::2] = map(fields.__getitem__, order)
         yield "".join(parts)

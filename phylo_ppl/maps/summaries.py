@@ -52,6 +52,8 @@ class StochasticMaps(Histories):
         The coordinates `chain` and `draw`, and `character` if there are several.
     branch_lengths : array of shape (maps, nodes), or None
         Only if they differ between the maps.
+    seed : int or None
+        The seed that they were drawn with.
     """
 
     def changes(
@@ -109,7 +111,7 @@ class StochasticMaps(Histories):
         events, bin_of = events.take(inside), np.searchsorted(edges[1:-1], ages[inside], "right")
         shape = len(edges) - 1, size, size
         counts = maps._tally_each(shape, events.history, bin_of, events.source, events.target)
-        younger_than = [np.sum(np.clip(edge, young, old) - young) for edge in edges]
+        younger_than = _time_since(young, edges) - _time_since(old, edges)
         coords = {
             "age": (edges[:-1] + edges[1:]) / 2,
             "younger": ("age", edges[:-1]),
@@ -358,8 +360,17 @@ class StochasticMaps(Histories):
 def _bin_edges(bins: int | Sequence[float], oldest: float) -> np.ndarray:
     if np.ndim(bins) == 0:
         check_count("bins", bins, 1)
-        return np.linspace(0, oldest, int(np.asarray(bins)) + 1)
+        size = int(np.asarray(bins))
+        limits.enforce("MAX_TABLE_CELLS", size, "bins")
+        return np.linspace(0, oldest, size + 1)
     edges = np.unique(np.asarray(bins, float))
     if len(edges) < max(np.size(bins), 2) or not np.isfinite(edges).all():
         raise DataError("bins must be a number of bins, or two or more different ages as edges.")
     return edges
+
+
+def _time_since(ages: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    """For each edge, add up how far it lies above the ages that are below it."""
+    ages = np.sort(ages, axis=None)
+    below = np.searchsorted(ages, edges)
+    return below * edges - np.append(0, np.cumsum(ages))[below]

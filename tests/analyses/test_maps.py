@@ -112,6 +112,7 @@ def test_the_seed_decides_the_maps_and_needs_no_compilation(caplog):
         same, other = (draw(PAIR, np.eye(2), 1 - np.eye(2), 600, seed=seed) for seed in (5, 6))
     assert "Compiling jit(_run_batch)" not in caplog.text
     assert all(map(np.array_equal, first.events, same.events))
+    assert first.seed == 5
     assert not np.array_equal(first.root_states, other.root_states)
 
 

@@ -93,6 +93,7 @@ def test_whole_distributions_agree_with_rejection_sampling(time):
 
 def test_each_branch_follows_its_own_matrix_and_time_across_chunks(monkeypatch):
     monkeypatch.setattr(paths, "_FLOATS_A_CHUNK", 20_000)
+    monkeypatch.setattr(paths, "_INTERVALS_AT_ONCE", 50)
     rates = np.stack([LADDER, LADDER.T])
     matrix, time = np.repeat([0, 1], 300), np.tile([0.01, 40.0, 3000.0], 200)
     branches = paths.Branches(matrix, time, 2 * matrix, 2 - 2 * matrix)
