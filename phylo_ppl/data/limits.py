@@ -17,7 +17,7 @@ MAX_TABLE_CELLS = 50_000_000
 MAX_MATRIX_ENTRIES = 500_000_000
 """Characters x taxa x states of a data set; each entry takes 8 bytes."""
 
-MAX_MAP_EVENTS = 100_000_000
+MAX_MAP_EVENTS = 50_000_000
 """The changes of state in a set of stochastic maps; each takes about 20 bytes."""
 
 MAX_DENSITIES = 250_000_000
