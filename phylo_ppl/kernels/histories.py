@@ -10,7 +10,7 @@ from jax import Array, lax
 from phylo_ppl.kernels import pruning
 from phylo_ppl.kernels.node_states import draw_node_states
 from phylo_ppl.kernels.process import Group, Process, is_valid, map_groups, root_given_data
-from phylo_ppl.kernels.transitions import exponentials, generator, off_diagonal
+from phylo_ppl.kernels.transitions import generator
 
 
 class Outline(NamedTuple):
@@ -32,7 +32,7 @@ def draw_outline(key: Array, process: Process, tips: Array) -> Outline:
         inside = pruning.log_inside(group.parent, group.transitions, group.tips)
         root = root_given_data(process, group)
         states = draw_node_states(state_key, group.parent, group.transitions, root, inside)
-        never_leaves = jnp.exp(-off_diagonal(group.rates).sum(1)[states] * group.times[:, None])
+        never_leaves = jnp.take_along_axis(group.branches.stays, states, axis=1)
         ends_alike = group.transitions[jnp.arange(len(states))[:, None], states, states]
         returns = jax.random.uniform(change_key, states.shape) * ends_alike > never_leaves
         return Outline(
@@ -54,7 +54,7 @@ def expected_history(process: Process, tips: Array, included: np.ndarray) -> tup
     """
 
     def of_group(group: Group) -> tuple[Array, Array]:
-        _, pull_back = jax.vjp(lambda q: exponentials(q, group.times), generator(group.rates))
+        _, pull_back = jax.vjp(group.branches.matrices_for, generator(group.rates))
         lengths = process.branch_lengths * included
         is_frozen = group.times == 0
         # A branch's own rate stretches its time, and dwell times are in the tree's.
@@ -71,7 +71,10 @@ def expected_history(process: Process, tips: Array, included: np.ndarray) -> tup
                 by_times = pull_back(slopes * shrink[:, None, None])[0]
                 dwell = (lengths * is_frozen) @ jnp.diagonal(slopes, axis1=1, axis2=2)
             poison = jnp.where(value > -jnp.inf, 0.0, jnp.nan)
-            return by_rates * off_diagonal(group.rates) + poison, jnp.diagonal(by_times) + dwell
+            # Where parts of the tree have rates of their own, those are a leading axis.
+            parts = tuple(range(group.rates.ndim - 2))
+            changes = (by_rates * group.rates).sum(parts)
+            return changes + poison, jnp.diagonal(by_times.sum(parts)) + dwell
 
         characters = jnp.moveaxis(group.tips, -1, 0), root_given_data(process, group).T
         changes, dwell = lax.map(of_character, characters)

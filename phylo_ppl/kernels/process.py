@@ -15,7 +15,7 @@ from phylo_ppl.kernels import pruning
 from phylo_ppl.kernels.memoryless import memoryless_matrices
 from phylo_ppl.kernels.node_states import draw_node_states
 from phylo_ppl.kernels.stationary import stationary_distribution
-from phylo_ppl.kernels.transitions import off_diagonal, transition_matrices
+from phylo_ppl.kernels.transitions import exponentials, off_diagonal, transition_matrices
 
 
 @jax.tree_util.register_dataclass
@@ -33,33 +33,81 @@ class Process:
     num_classes: int = field(metadata={"static": True})
     equal_rates: bool = field(metadata={"static": True})
 
+    def branch_arguments(self) -> list[tuple[Array, int]]:
+        """Return the arrays that `branches` takes, each with the number of its event axes."""
+        times = self.branch_lengths
+        if self.branch_rates is not None:
+            times = times * self.branch_rates.at[..., -1].set(0.0)
+        return [(off_diagonal(self.rates), 2), (times, 1)]
+
+    def branches(self, *arguments: Array) -> "Branches":
+        """Return what happens along the branches, for arguments without batch axes."""
+        rates, times = arguments
+        if self.equal_rates:
+            transitions = memoryless_matrices(jnp.full(len(rates), rates[0, -1]), times)
+        else:
+            transitions = transition_matrices(rates, times)
+        stays = jnp.exp(-rates.sum(1) * times[:, None])
+        return Branches(rates, times, transitions, stays, lambda q: exponentials(q, times))
+
+    def log_likelihood(self, group: "Group") -> Array:
+        """Return the log-likelihood of each character of a group."""
+        if self.root_rule == "fitzjohn":
+            return _fitzjohn_log_likelihood(group)
+        return pruning.log_likelihood(group.parent, group.transitions, group.tips, group.root)
+
+    def log_inside_without_data(self, group: "Group") -> Array:
+        """Return `pruning.log_inside` for tips that are all missing."""
+        return jnp.zeros((len(group.parent), *group.root.shape))
+
+
+class Branches(NamedTuple):
+    """What happens along the branch above each node."""
+
+    rates: Array
+    times: Array
+    transitions: Array
+    stays: Array
+    """The part of each diagonal entry of `transitions` that comes from paths without a change."""
+    matrices_for: Callable[[Array], Array]
+    """`transitions` as a function of Q, each of whose entries has a derivative of its own."""
+
 
 class Group(NamedTuple):
     """The characters that share one set of transition matrices, with the axes of `pruning`."""
 
     parent: Array
-    rates: Array
-    times: Array
-    transitions: Array
+    branches: Branches
     tips: Array
     root: Array
     position: Array
     """The group's position among the groups."""
 
+    @property
+    def rates(self) -> Array:
+        return self.branches.rates
+
+    @property
+    def times(self) -> Array:
+        return self.branches.times
+
+    @property
+    def transitions(self) -> Array:
+        return self.branches.transitions
+
 
 def stack_groups(process: Process, tips: Array) -> tuple[tuple[Array, ...], Callable]:
-    """Return the rates, times, tips and root weights of each group, along a first axis.
+    """Return the branch arguments, tips and root weights of each group, along a first axis.
 
     Also return the function that takes an array from axes (groups, ..., characters) to one whose
     batch axes lead.
     """
-    times = _times(process)
+    arguments = process.branch_arguments()
+    batches = [array.shape[: array.ndim - event_ndim] for array, event_ndim in arguments]
     root = _root_weights(process)
     tips = jnp.tile(tips.astype(float), process.num_classes)
-    shape = np.broadcast_shapes(
-        process.rates.shape[:-2], times.shape[:-1], root.shape[:-1], tips.shape[:-2]
-    )
-    own = np.broadcast_shapes(process.rates.shape[:-2], times.shape[:-1], (1,) * len(shape))
+    shape = np.broadcast_shapes(*batches, root.shape[:-1], tips.shape[:-2])
+    own = np.broadcast_shapes(*batches, (1,) * len(shape))
     order = sorted(range(len(shape)), key=lambda axis: own[axis] == 1)
     num_groups = math.prod(own)
 
@@ -77,8 +125,8 @@ def stack_groups(process: Process, tips: Array) -> tuple[tuple[Array, ...], Call
         array = array.reshape(*(shape[axis] for axis in order), *array.shape[2:])
         return jnp.moveaxis(array, range(len(shape)), order)
 
-    stacked = by_group(process.rates, 2), by_group(times, 1), by_character(tips, 2)
-    return (*stacked, by_character(root, 1)), to_batch
+    stacked = [by_group(*argument) for argument in arguments]
+    return (*stacked, by_character(tips, 2), by_character(root, 1)), to_batch
 
 
 def map_groups(function: Callable[[Group], Any], process: Process, tips: Array) -> Any:
@@ -89,12 +137,8 @@ def map_groups(function: Callable[[Group], Any], process: Process, tips: Array) 
     """
 
     def one_group(arrays: tuple[Array, ...]) -> Any:
-        rates, times, tips, root, position = arrays
-        if process.equal_rates:
-            transitions = memoryless_matrices(jnp.full(len(rates), rates[0, -1]), times)
-        else:
-            transitions = transition_matrices(rates, times)
-        return function(Group(process.parent, rates, times, transitions, tips, root, position))
+        *shared, tips, root, position = arrays
+        return function(Group(process.parent, process.branches(*shared), tips, root, position))
 
     stacked, to_batch = stack_groups(process, tips)
     num_groups = len(stacked[0])
@@ -104,12 +148,6 @@ def map_groups(function: Callable[[Group], Any], process: Process, tips: Array) 
     else:
         results = lax.map(one_group, arrays)
     return jax.tree.map(to_batch, results)
-
-
-def _times(process: Process) -> Array:
-    if process.branch_rates is None:
-        return process.branch_lengths
-    return process.branch_lengths * process.branch_rates.at[..., -1].set(0.0)
 
 
 def _root_weights(process: Process) -> Array:
@@ -125,15 +163,16 @@ def _root_weights(process: Process) -> Array:
 def is_valid(process: Process, tips: Array) -> Array:
     """Mark the batch elements whose arguments are all finite and not negative."""
 
-    def usable(array: Array, axes: int | tuple[int, int]) -> Array:
-        return ((array >= 0) & (array < jnp.inf)).all(axes)
+    def usable(array: Array, event_ndim: int) -> Array:
+        return ((array >= 0) & (array < jnp.inf)).all(tuple(range(-event_ndim, 0)))
 
-    valid = usable(off_diagonal(process.rates), (-2, -1)) & usable(tips, (-2, -1))
-    valid &= usable(process.branch_lengths, -1)
+    valid = usable(tips, 2) & usable(process.branch_lengths, 1)
+    for argument in process.branch_arguments():
+        valid &= usable(*argument)
     if process.branch_rates is not None:
-        valid &= usable(process.branch_rates[..., :-1], -1)
+        valid &= usable(process.branch_rates[..., :-1], 1)
     if process.root is not None:
-        valid &= usable(process.root, -1)
+        valid &= usable(process.root, 1)
     return valid
 
 
@@ -153,13 +192,8 @@ def _fitzjohn_log_likelihood(group: Group) -> Array:
 @jax.jit
 def log_likelihood(process: Process, tips: Array) -> Array:
     """Return the log-likelihood of each batch element; minus infinity for invalid arguments."""
-
-    def of_group(group: Group) -> Array:
-        if process.root_rule == "fitzjohn":
-            return _fitzjohn_log_likelihood(group)
-        return pruning.log_likelihood(group.parent, group.transitions, group.tips, group.root)
-
-    return jnp.where(is_valid(process, tips), map_groups(of_group, process, tips), -jnp.inf)
+    values = map_groups(process.log_likelihood, process, tips)
+    return jnp.where(is_valid(process, tips), values, -jnp.inf)
 
 
 def root_given_data(process: Process, group: Group) -> Array:
@@ -188,10 +222,10 @@ def simulate(key: Array, process: Process, shape: tuple[int, ...]) -> Array:
     """Return one-hot tips of a shape (..., tips, observed states); NaN for invalid arguments."""
 
     def of_group(group: Group) -> tuple[Array, Array]:
-        no_data = jnp.zeros((len(group.parent), *group.root.shape))
+        no_data = process.log_inside_without_data(group)
         group_key = jax.random.fold_in(key, group.position)
         states = draw_node_states(group_key, group.parent, group.transitions, group.root, no_data)
-        return states[: shape[-2]], group.root.sum(0) > 0
+        return states[: shape[-2]], (group.root * jnp.exp(no_data[-1])).sum(0) > 0
 
     missing = jnp.ones(shape)
     states, has_root = map_groups(of_group, process, missing)
