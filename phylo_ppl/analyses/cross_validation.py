@@ -4,9 +4,10 @@ from typing import Any
 
 import xarray as xr
 
-from phylo_ppl.analyses.draws import Draws, labelled_draws, latent_draws, problem_of
+from phylo_ppl.analyses.draws import Draws, latent_draws, problem_of
 from phylo_ppl.data import DataError, Tree, limits
 from phylo_ppl.data.errors import check_choice
+from phylo_ppl.inference.labels import parameter_groups, site_axes
 from phylo_ppl.inference.pointwise import (
     Unit,
     count_densities,
@@ -70,7 +71,7 @@ def leave_one_out(
     limits.enforce("MAX_DENSITIES", size, "draws x observations (num_draws= keeps fewer draws)")
     return xr.DataTree.from_dict(
         {
-            "posterior": labelled_draws(problem, values, draws),
+            **parameter_groups(site_axes(problem), values, draws),
             "log_likelihood": log_likelihood_group(problem, sites, values, draws, progress_bar),
         }
     )

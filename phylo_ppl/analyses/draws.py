@@ -9,7 +9,7 @@ from numpyro.infer import MCMC
 
 from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.errors import check_count
-from phylo_ppl.inference.labels import site_axes
+from phylo_ppl.inference.packing import Packed, stored_entries
 from phylo_ppl.inference.problem import ModelFunction, Problem, Trace, is_latent, stored_name
 from phylo_ppl.inference.storage import inputs_of
 
@@ -24,30 +24,19 @@ def problem_of(model: ModelFunction, idata: Draws, tree: Tree | None, data: Any)
     return Problem.checked(model, tree, data)
 
 
-def labelled_draws(
-    problem: Problem, values: dict[str, np.ndarray], draws: dict[str, np.ndarray]
-) -> xr.Dataset:
-    """Return the results of `latent_draws` as a group of a `DataTree`."""
-    shape = [*map(len, draws.values())]
-    variables = {
-        stored_name(name): xr.DataArray(
-            values[name].reshape(*shape, *values[name].shape[1:]), {**draws, **own}, [*draws, *own]
-        )
-        for name, own in site_axes(problem).items()
-        if name in values
-    }
-    return xr.Dataset(variables, draws)
-
-
 def latent_draws(
     idata: Draws, trace: Trace, num_draws: int | None
-) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """Return the values of the latent sites, and the coordinates of their chains and draws."""
     shapes = {name: np.shape(site["value"]) for name, site in trace.items() if is_latent(site)}
     if isinstance(idata, MCMC):
         idata = idata.get_samples(group_by_chain=True)
+    packed = {}
     if isinstance(idata, xr.DataTree):
-        idata = idata.children.get("posterior", idata).to_dataset()
+        entries = stored_entries(idata)
+        packed = {name: shapes[name][-1] for name in shapes if stored_name(name) in entries}
+        shapes |= {name: entries[stored_name(name)].shape[-2:] for name in packed}
+        idata = idata.children.get("posterior", idata).to_dataset().assign(entries)
     coordinates = {}
     if isinstance(idata, xr.Dataset):
         if "sample" in idata.dims:
@@ -64,7 +53,7 @@ def latent_draws(
         if key not in idata:
             raise DataError(
                 f"The draws have no values for the model's site {name!r}. Pass the model that "
-                "they were fitted with."
+                "they were fitted with, and the whole fit rather than one of its groups."
             )
         value = np.asarray(idata[key])
         leading = value.shape[: value.ndim - len(shape)]
@@ -98,4 +87,5 @@ def latent_draws(
             coordinates["draw"][chosen] if wanted <= available else np.arange(wanted)
         )
     count = num_chains * len(chosen)
-    return {n: v[:, chosen].reshape(count, *v.shape[2:]) for n, v in values.items()}, coordinates
+    values = {n: v[:, chosen].reshape(count, *v.shape[2:]) for n, v in values.items()}
+    return values | {name: Packed(values[name], size) for name, size in packed.items()}, coordinates

@@ -1,7 +1,7 @@
 """Chains of the sampler, each driven from one compiled loop."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from phylo_ppl.inference import kernel
+from phylo_ppl.inference import kernel, packing
 from phylo_ppl.inference.compilation import Program
 from phylo_ppl.inference.failures import explain_failure
 from phylo_ppl.inference.kernel import Settings, State
@@ -62,35 +62,46 @@ class Density:
         return Target(self.problem.bind(arrays), self.shapes, [move.site for move in self.moves])
 
 
+@jax.jit(static_argnums=0)
+def _guess(
+    density: Density, arrays: list[Array], given: Mapping[str, Array], seed: np.ndarray
+) -> Point:
+    return density.target(arrays).guess(jax.random.wrap_key_data(seed), given)
+
+
 @jax.jit(static_argnums=(0, 1))
-def _try_start(
-    density: Density,
-    settings: Settings,
-    arrays: list[Array],
-    given: Mapping[str, Array],
-    seed: int,
-    chain: int,
-    attempt: int,
+def _initialize(
+    density: Density, settings: Settings, arrays: list[Array], point: Point, seed: np.ndarray
 ) -> State:
-    target = density.target(arrays)
+    key = jax.random.wrap_key_data(seed)
+    return kernel.initialize(key, density.target(arrays), density.moves, settings, point)
 
-    def keys(chain: int) -> Array:
-        chain_key = jax.random.fold_in(jax.random.key(seed), chain)
-        return jax.random.split(jax.random.fold_in(chain_key, attempt), 3)
 
-    prior_key, box_key, key = keys(chain)
-    point = target.guess(prior_key, given)
-    if density.moves:
-        # Such models often have several modes. Chains start in pairs, on opposite sides of the
-        # prior's centre, so that chance cannot put them all on one side.
-        opposite = 2 * target.guess(box_key, given, 101).position
-        opposite -= target.guess(keys(chain ^ 1)[0], given).position
-        point = point._replace(position=jnp.where(chain % 2, opposite, point.position))
-    # Draws from a very vague prior may all be useless; NumPyro's default start comes second.
-    in_box = jax.random.uniform(box_key, (target.size,), minval=-2, maxval=2)
-    if not given:
-        point = point._replace(position=jnp.where(attempt < _ATTEMPTS // 2, point.position, in_box))
-    return kernel.initialize(key, target, density.moves, settings, point)
+def _first_points(
+    density: Density, given: Mapping[str, Array], seed: int, chain: int
+) -> Iterator[Point]:
+    """Yield places for a chain to start, the best first."""
+
+    def guess(*stream: int) -> Point:
+        return jax.device_get(_guess(density, density.problem.arrays, given, _key(seed, *stream)))
+
+    for attempt in range(_ATTEMPTS):
+        point = guess(0, chain, attempt)
+        if attempt >= _ATTEMPTS // 2 and not given:
+            # Draws from a very vague prior may all be useless; NumPyro's default comes second.
+            in_box = np.random.default_rng([seed, chain, attempt]).uniform(-2, 2, density.size)
+            point = point._replace(position=jax.device_put(in_box))
+        elif density.moves and chain % 2 and not attempt:
+            # Such models often have several modes. Chains start in pairs, on opposite sides of
+            # the prior's centre, so that chance cannot put them all on one side.
+            centre = np.median([guess(1, draw).position for draw in range(31)], axis=0)
+            point = point._replace(position=2 * centre - guess(0, chain - 1, 0).position)
+        yield point
+
+
+def _key(seed: int, *stream: int) -> np.ndarray:
+    """Return the data of a JAX key. Deriving one in compiled code would add to compile time."""
+    return np.random.SeedSequence(seed, spawn_key=stream).generate_state(2)
 
 
 @jax.jit(static_argnums=(0, 1))
@@ -146,8 +157,8 @@ def start_chains(
     arrays = density.problem.arrays
 
     def start(chain: int) -> State:
-        for attempt in range(_ATTEMPTS):
-            state = _try_start(density, settings, arrays, given[chain], seed, chain, attempt)
+        for point in _first_points(density, given[chain], seed, chain):
+            state = _initialize(density, settings, arrays, point, _key(seed, 2, chain))
             if np.isfinite(state.nuts.potential_energy) and np.isfinite(state.nuts.z_grad).all():
                 return state
         values = jax.jit(lambda point: density.target(arrays).values(point))(state.point)
@@ -166,12 +177,14 @@ def run_chain(
     num_samples: int,
     report: Callable[[int], object],
     power: float | None = None,
-) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """Return a chain's draws and sample stats. `report` hears of each batch of iterations.
 
     With a `power`, the likelihood is raised to it; all powers share one compilation.
+    Draws of rate shifts are `packing.Packed`.
     """
     kept = []
+    sparse = [move.site for move in density.moves if move.is_sparse]
     room = _room(density)
     count = min(10, room)
     arrays = density.problem.arrays
@@ -182,13 +195,14 @@ def run_chain(
             state, records = _advance(density, settings, arrays, state, count, power)
             records = jax.device_get(records)
             if keep:
-                kept.append(jax.tree.map(lambda array, n=count: array[:n].copy(), records))
+                values, stats = jax.tree.map(lambda array, n=count: array[:n].copy(), records)
+                kept.append((values | {n: packing.Packed.of(values[n]) for n in sparse}, stats))
             remaining -= count
             report(count)
             # The draws do not depend on how they are batched, so the clock may decide that.
             pace = _SECONDS_A_CALL / (time.perf_counter() - began)
             count = int(np.clip(count * pace, 1, room))
-    values, stats = jax.tree.map(lambda *parts: np.concatenate(parts), *kept)
+    values, stats = jax.tree.map(lambda *parts: packing.concatenate(parts), *kept)
     stats["tree_depth"] = np.frexp(stats["n_steps"])[1]
     stats["reached_max_treedepth"] = stats["n_steps"] >= 2**settings.max_tree_depth - 1
     return values, stats

@@ -14,10 +14,10 @@ import xarray as xr
 
 from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.errors import check_count, unknown_name
-from phylo_ppl.inference import chains, pointwise
+from phylo_ppl.inference import chains, packing, pointwise
 from phylo_ppl.inference.diagnostics import ConvergenceWarning, convergence_problems
 from phylo_ppl.inference.kernel import Settings
-from phylo_ppl.inference.labels import site_axes
+from phylo_ppl.inference.labels import parameter_groups, site_axes
 from phylo_ppl.inference.parallel import Report, in_threads, progress
 from phylo_ppl.inference.problem import ModelFunction, Problem, Trace, is_latent, stored_name
 from phylo_ppl.inference.storage import FORMAT_VERSION, input_groups
@@ -108,7 +108,11 @@ def fit(
             return chains.run_chain(density, settings, start, num_samples, report)
 
         results = list(in_threads(run, starts, bar))
-    values, stats = jax.tree.map(lambda *parts: np.stack(parts), *results)
+
+    def by_chain(*parts: Any) -> Any:
+        return packing.concatenate(parts).reshape(num_chains, *parts[0].shape)
+
+    values, stats = jax.tree.map(by_chain, *results)
     if relabel := getattr(model, "relabel", None):
         values = relabel(values, values)
 
@@ -124,13 +128,10 @@ def fit(
         "seconds": time.perf_counter() - began,
         **{f"{package}_version": version(package) for package in ("phylo_ppl", "numpyro", "jax")},
     }
-    posterior = {
-        stored_name(name): xr.DataArray(values[name], {**draws, **own}, [*draws, *own])
-        for name, own in axes.items()
-    }
-    groups = {
+    groups = parameter_groups(axes, values, draws)
+    groups["posterior"].attrs = made
+    groups |= {
         "/": xr.Dataset(attrs=made),
-        "posterior": xr.Dataset(posterior, draws, made),
         "sample_stats": xr.Dataset({n: (list(draws), stat) for n, stat in stats.items()}, draws),
     }
     if log_likelihood:

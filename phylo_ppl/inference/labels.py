@@ -1,6 +1,6 @@
 """Names for the axes of a model's sites and for the states of its chains."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -13,6 +13,7 @@ from phylo_ppl.data import Characters, DataError
 from phylo_ppl.data.arrays import Array, is_traced
 from phylo_ppl.data.labelling import StateSpace
 from phylo_ppl.distributions import PhyloCTMC
+from phylo_ppl.inference import packing
 from phylo_ppl.inference.problem import Problem, Site, Trace, chain_of, is_characters, stored_name
 
 type Axes = dict[str, Sequence[Any] | None]
@@ -93,6 +94,27 @@ def site_axes(problem: Problem) -> dict[str, xr.Coordinates]:
 
     with _collecting() as stated:
         return problem.inspect(read)
+
+
+def parameter_groups(
+    axes: Mapping[str, xr.Coordinates], values: Mapping[str, Any], draws: Mapping[str, np.ndarray]
+) -> dict[str, xr.Dataset]:
+    """Label the draws of those `site_axes` that have `values`, whose axes lead with the draws.
+
+    Rate shifts get a group of their own, and their number stands for them in `posterior`.
+    """
+    posterior: dict[str, Any] = {}
+    shifts: dict[str, Any] = {}
+    for name in filter(values.__contains__, axes):
+        own, stored = axes[name], stored_name(name)
+        value = values[name].reshape(*map(len, draws.values()), *own.sizes.values())
+        if isinstance(value, packing.Packed):
+            shifts |= value.to_variables(stored)
+            posterior.setdefault(f"num_{stored}", ([*draws], (value.entries[..., 1] > 0).sum(-1)))
+        else:
+            posterior[stored] = xr.DataArray(value, {**draws, **own}, [*draws, *own])
+    groups = {"posterior": xr.Dataset(posterior, draws)}
+    return groups | ({packing.GROUP: xr.Dataset(shifts, draws)} if shifts else {})
 
 
 def _plates(trace: Trace) -> set[str]:

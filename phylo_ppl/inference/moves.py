@@ -7,7 +7,7 @@ NUTS, whether they are discrete or not.
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import singledispatch
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -53,6 +53,8 @@ class Move(ABC):
     """An update of one site that leaves the target unchanged. It may move `position` as well."""
 
     site: str
+    is_sparse: ClassVar[bool] = False
+    """Whether the site is a vector of mostly zeros, which a fit then stores packed."""
 
     def start(self, target: Target, point: Point) -> Any:
         """Return the arrays that `step` carries from one iteration to the next."""

@@ -91,17 +91,15 @@ class Target:
             if is_latent(site) or site["type"] == "deterministic"
         }
 
-    def guess(
-        self, key: Array, given: Mapping[str, Array] | None = None, num_samples: int = 3
-    ) -> Point:
-        """Return a start near the prior's median: the nearer, the larger `num_samples`."""
+    def guess(self, key: Array, given: Mapping[str, Array] | None = None) -> Point:
+        """Return a start that is dispersed as the prior is, but keeps out of its far tails."""
 
         def value(site: Site) -> Array | None:
             if not is_latent(site):
                 return None
             if given and site["name"] in given:
                 return jnp.broadcast_to(given[site["name"]], site["fn"].shape())
-            return init_to_median(site, num_samples) if site["name"] in self.shapes else None
+            return init_to_median(site, num_samples=3) if site["name"] in self.shapes else None
 
         model = handlers.substitute(handlers.seed(self.model, key), substitute_fn=value)
         trace = handlers.trace(model).get_trace()

@@ -159,7 +159,9 @@ def test_gradient_of_correlated_traits(missing):
 def assert_moments(draws, mean, covariance):
     sds = np.sqrt(np.diag(covariance))
     assert np.abs((draws.mean(0) - mean) / sds).max() < 4 / np.sqrt(len(draws))
-    assert np.abs((np.cov(draws.T) - covariance) / np.outer(sds, sds)).max() < 6 / np.sqrt(len(draws))
+    assert np.abs((np.cov(draws.T) - covariance) / np.outer(sds, sds)).max() < 6 / np.sqrt(
+        len(draws)
+    )
 
 
 def test_simulated_tips_have_the_dense_moments():
@@ -245,4 +247,8 @@ def test_the_smallest_clade_decides_a_regime():
     assert regimes[:5].tolist() == [1, 1, 2, 2, 0]
     assert regimes[TREE.mrca("A", "B")] == 1
     crowns = jax.jit(lambda tree: pp.clade_regimes(tree, [("A", "D"), ("A", "B")], stem=False))
-    assert crowns(TREE)[np.array([0, TREE.mrca("A", "B"), TREE.mrca("A", "D")])].tolist() == [2, 1, 0]
+    assert crowns(TREE)[np.array([0, TREE.mrca("A", "B"), TREE.mrca("A", "D")])].tolist() == [
+        2,
+        1,
+        0,
+    ]

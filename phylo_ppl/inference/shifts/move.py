@@ -44,6 +44,7 @@ class ShiftMove(Move):
     """
 
     wiring: Wiring
+    is_sparse = True
 
     def start(self, target: Target, point: Point) -> Tuning:
         intensities = Intensities.of(self.wiring.prior(target.trace(point)))

@@ -1,0 +1,179 @@
+"""What a posterior says about the rates of branches, and about where they shift."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import xarray as xr
+from jax import Array
+from numpyro.distributions import Distribution
+
+from phylo_ppl.analyses.draws import Draws, latent_draws, problem_of
+from phylo_ppl.data import DataError, Tree
+from phylo_ppl.data.errors import list_some, unknown_name
+from phylo_ppl.data.labelling import node_coords
+from phylo_ppl.distributions import RateShifts
+from phylo_ppl.inference.batches import map_draws
+from phylo_ppl.inference.problem import ModelFunction, Problem, Trace, unwrap
+from phylo_ppl.inference.shifts.frame import Wiring
+from phylo_ppl.kernels.inheritance import shifted_rates
+
+
+def branch_rates(
+    model: ModelFunction,
+    idata: Draws,
+    tree: Tree | None = None,
+    data: Any = None,
+    *,
+    site: str | None = None,
+    per_draw: bool = False,
+    num_draws: int | None = None,
+    progress_bar: bool = True,
+) -> xr.DataArray:
+    """Return the posterior mean of each branch's rate, under any clock.
+
+    These are the `branch_rates` of a site, so under a normalised clock they are relative to the
+    tree's mean rate. The arguments are those of `ancestral_states`.
+
+    Returns
+    -------
+    xarray.DataArray
+        With the dimension `node`, for the branch above each; NaN for the root.
+    """
+    problem = problem_of(model, idata, tree, data)
+
+    def read(trace: Trace) -> tuple:
+        name = _choose(trace, site, "branch rates", _has_branch_rates)
+        if unwrap(trace[name]["fn"])[0].branch_rates.ndim > 1:
+            raise DataError(
+                f"The site {name!r} has several sets of branch rates. Record the one that you "
+                "want with numpyro.deterministic."
+            )
+        return name, *latent_draws(idata, trace, num_draws)
+
+    name, values, draws = problem.inspect(read)
+
+    def rates(trace: Trace, _: Array) -> Array:
+        return jnp.asarray(unwrap(trace[name]["fn"])[0].branch_rates).at[-1].set(jnp.nan)
+
+    shape = [len(labels) for labels in draws.values()]
+    batches = map_draws(rates, problem, values, int(np.prod(shape)), "rates", progress_bar)
+    if per_draw:
+        result = np.concatenate(list(batches)).reshape(*shape, -1)
+    else:
+        result, draws = sum(batch.sum(0) for batch in batches) / np.prod(shape), {}
+    return xr.DataArray(result, draws | node_coords(problem.tree), [*draws, "node"], name="rate")
+
+
+def shift_probabilities(
+    model: ModelFunction,
+    idata: Draws,
+    tree: Tree | None = None,
+    data: Any = None,
+    *,
+    site: str | None = None,
+) -> xr.DataArray:
+    """Return the probability of a shift on the branch above each node.
+
+    The arguments are those of `ancestral_states`; `site` chooses among several `RateShifts`.
+    """
+    problem = problem_of(model, idata, tree, data)
+    found, num_draws = _all_shifts(problem, idata, site)
+    counts = np.bincount(found["node"], minlength=problem.tree.num_nodes)
+    return xr.DataArray(counts / num_draws, node_coords(problem.tree), "node", name="probability")
+
+
+def shift_table(
+    model: ModelFunction,
+    idata: Draws,
+    tree: Tree | None = None,
+    data: Any = None,
+    *,
+    site: str | None = None,
+    min_probability: float = 0.25,
+) -> pd.DataFrame:
+    """List the branches on which the rate may have shifted, the likeliest first.
+
+    The data often say that a clade's rate differs, but not on which of two or three branches it
+    changed. So the table has the probability of a shift nearby as well, and a branch is listed if
+    that reaches `min_probability` and no likelier branch touches it. The other arguments are
+    those of `shift_probabilities`.
+
+    Returns
+    -------
+    pandas.DataFrame
+        `node`, the name of its `clade` and its `num_tips`; the `probability` of a shift on its
+        branch, and `probability_nearby`, of one there or on a parent, sibling or child; and the
+        median `factor` by which a shift there changes the rate, with the 95% interval
+        `factor_lower` to `factor_upper`.
+    """
+    if not 0 <= min_probability <= 1:
+        raise DataError(f"min_probability={min_probability!r} must lie between 0 and 1.")
+    problem = problem_of(model, idata, tree, data)
+    tree = problem.tree
+    found, num_draws = _all_shifts(problem, idata, site)
+    nodes = found["node"].to_numpy()
+    shares = np.bincount(nodes, minlength=tree.num_nodes) / num_draws
+    rows, taken = [], np.zeros(tree.num_nodes, bool)
+    for node in np.argsort(-shares, kind="stable").tolist():
+        # Five branches touch in a binary tree, so none further down could reach the bound.
+        if shares[node] == 0 or shares[node] < min_probability / 10:
+            break
+        near = (tree.parent == node) | (tree.parent == tree.parent[node])
+        near[tree.parent[node]] = True
+        nearby = found["draw"][(near & ~taken)[nodes]].nunique() / num_draws
+        if taken[node] or nearby < min_probability:
+            continue
+        taken |= near
+        size = int(tree.clade_mask(node)[: tree.num_tips].sum())
+        factors = found["factor"][nodes == node].quantile([0.5, 0.025, 0.975])
+        rows.append((node, tree.node_names[node], size, shares[node], nearby, *factors))
+    columns = ["node", "clade", "num_tips", "probability", "probability_nearby", "factor"]
+    table = pd.DataFrame(rows, columns=[*columns, "factor_lower", "factor_upper"])
+    return table.sort_values(
+        "probability_nearby", ascending=False, kind="stable", ignore_index=True
+    )
+
+
+def _all_shifts(problem: Problem, idata: Draws, site: str | None) -> tuple[pd.DataFrame, int]:
+    """Return a row for each shift of each draw, and the number of draws."""
+
+    def read(trace: Trace) -> tuple:
+        name = _choose(trace, site, "rate shifts", lambda base: isinstance(base, RateShifts))
+        return Wiring.find(name, trace), *latent_draws(idata, trace, None)
+
+    wiring, values, draws = problem.inspect(read)
+
+    def factors(trace: Trace, _: Array) -> Array:
+        parent, shifts = wiring.prior(trace).tree.parent, trace[wiring.site]["value"]
+        return shifts if wiring.multiply else shifts / shifted_rates(parent, shifts, False)[parent]
+
+    num_draws = len(draws["chain"]) * len(draws["draw"])
+
+    def rows() -> Iterator[pd.DataFrame]:
+        done = 0
+        for batch in map_draws(factors, problem, values, num_draws, "shifts", progress_bar=False):
+            draw, node = np.nonzero(batch)
+            yield pd.DataFrame({"draw": done + draw, "node": node, "factor": batch[draw, node]})
+            done += len(batch)
+
+    return pd.concat(rows(), ignore_index=True), num_draws
+
+
+def _has_branch_rates(base: Distribution) -> bool:
+    return getattr(base, "branch_rates", None) is not None
+
+
+def _choose(
+    trace: Trace, wanted: str | None, what: str, has_it: Callable[[Distribution], bool]
+) -> str:
+    names = [n for n, s in trace.items() if s["type"] == "sample" and has_it(unwrap(s["fn"])[0])]
+    if not names:
+        raise DataError(f"The model has no site with {what}.")
+    if wanted is None and len(names) > 1:
+        raise DataError(f"The model has several sites: {list_some(names)}. Choose one with site=.")
+    if wanted is not None and wanted not in names:
+        raise unknown_name(f"site with {what}", wanted, names)
+    return wanted or names[0]
