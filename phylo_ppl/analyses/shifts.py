@@ -63,7 +63,7 @@ def branch_rates(
     if per_draw:
         result = np.concatenate(list(batches)).reshape(*shape, -1)
     else:
-        result, draws = sum(batch.sum(0) for batch in batches) / np.prod(shape), {}
+        result, draws = np.divide(sum(batch.sum(0) for batch in batches), np.prod(shape)), {}
     return xr.DataArray(result, draws | node_coords(problem.tree), [*draws, "node"], name="rate")
 
 

@@ -63,15 +63,13 @@ class Density:
 
 
 @jax.jit(static_argnums=0)
-def _guess(
-    density: Density, arrays: list[Array], given: Mapping[str, Array], seed: np.ndarray
-) -> Point:
+def _guess(density: Density, arrays: list[Array], given: Mapping[str, Array], seed: Array) -> Point:
     return density.target(arrays).guess(jax.random.wrap_key_data(seed), given)
 
 
 @jax.jit(static_argnums=(0, 1))
 def _initialize(
-    density: Density, settings: Settings, arrays: list[Array], point: Point, seed: np.ndarray
+    density: Density, settings: Settings, arrays: list[Array], point: Point, seed: Array
 ) -> State:
     key = jax.random.wrap_key_data(seed)
     return kernel.initialize(key, density.target(arrays), density.moves, settings, point)
@@ -95,13 +93,15 @@ def _first_points(
             # Such models often have several modes. Chains start in pairs, on opposite sides of
             # the prior's centre, so that chance cannot put them all on one side.
             centre = np.median([guess(1, draw).position for draw in range(31)], axis=0)
-            point = point._replace(position=2 * centre - guess(0, chain - 1, 0).position)
+            point = point._replace(
+                position=jax.device_put(2 * centre - guess(0, chain - 1, 0).position)
+            )
         yield point
 
 
-def _key(seed: int, *stream: int) -> np.ndarray:
+def _key(seed: int, *stream: int) -> Array:
     """Return the data of a JAX key. Deriving one in compiled code would add to compile time."""
-    return np.random.SeedSequence(seed, spawn_key=stream).generate_state(2)
+    return jax.device_put(np.random.SeedSequence(seed, spawn_key=stream).generate_state(2))
 
 
 @jax.jit(static_argnums=(0, 1))

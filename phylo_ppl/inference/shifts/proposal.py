@@ -90,6 +90,7 @@ class Proposal:
         else:
             logs = jnp.zeros((len(self.parent), NUM_CLASSES))
             for index, chains in enumerate(self.chains):
+                assert current is not None
                 logs += self._evidence(jax.random.fold_in(key, index), chains, current)
             evidence = jnp.exp(logs - logs.max(1, keepdims=True))
             rows = jnp.zeros(len(self.parent), int)

@@ -63,7 +63,7 @@ class Cells(NamedTuple):
 
 
 def _cumulate(mass: Array) -> Array:
-    sums = lax.scan(lambda total, term: (total + term,) * 2, 0.0, mass)[1]
+    sums = lax.scan(lambda total, term: (total + term,) * 2, jnp.zeros(()), mass)[1]
     return jnp.append(0.0, sums / sums[-1])
 
 
