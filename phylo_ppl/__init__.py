@@ -11,6 +11,7 @@ from phylo_ppl import data, datasets, io, models
 from phylo_ppl.analyses import (
     aic_table,
     ancestral_states,
+    branch_rates,
     expected_changes,
     leave_one_out,
     likelihood_ratio_test,
@@ -18,6 +19,8 @@ from phylo_ppl.analyses import (
     parsimony,
     parsimony_score,
     rate_matrix,
+    shift_probabilities,
+    shift_table,
     stochastic_maps,
 )
 from phylo_ppl.data import Characters, DataError, Tree, match
@@ -103,6 +106,7 @@ __all__ = [
     "Tree",
     "aic_table",
     "ancestral_states",
+    "branch_rates",
     "clade_regimes",
     "clocks",
     "convergence_problems",
@@ -139,6 +143,8 @@ __all__ = [
     "read_tree",
     "read_trees",
     "save",
+    "shift_probabilities",
+    "shift_table",
     "simulate_tree",
     "stochastic_maps",
     "write_annotated_tree",
