@@ -84,6 +84,11 @@ if TYPE_CHECKING:
         plot_tree,
     )
     from phylo_ppl.report import write_report
+from phylo_ppl.analyses.contrasts import independent_contrasts
+from phylo_ppl.analyses.regression import posterior_coefficients
+from phylo_ppl.analyses.signal import phylogenetic_signal
+from phylo_ppl.distributions import threshold_trait
+from phylo_ppl.models.effects import phylogenetic_effect
 
 __all__ = [
     "BrownianMotion",
@@ -114,6 +119,7 @@ __all__ = [
     "datasets",
     "expected_changes",
     "fit",
+    "independent_contrasts",
     "inputs_of",
     "io",
     "label_axes",
@@ -127,6 +133,8 @@ __all__ = [
     "no_common_mechanism",
     "parsimony",
     "parsimony_score",
+    "phylogenetic_effect",
+    "phylogenetic_signal",
     "plot_changes",
     "plot_changes_through_time",
     "plot_map",
@@ -135,6 +143,7 @@ __all__ = [
     "plot_rates",
     "plot_states",
     "plot_tree",
+    "posterior_coefficients",
     "rate_matrix",
     "rates",
     "read_characters",
@@ -147,6 +156,7 @@ __all__ = [
     "shift_table",
     "simulate_tree",
     "stochastic_maps",
+    "threshold_trait",
     "write_annotated_tree",
     "write_characters",
     "write_csv",

@@ -1,4 +1,4 @@
-"""The marginal probability of each state at each node."""
+"""The posterior of the state, or the value, at each node."""
 
 from typing import Any
 
@@ -6,11 +6,13 @@ import numpy as np
 import xarray as xr
 from jax import Array
 
-from phylo_ppl.analyses.draws import Draws
-from phylo_ppl.analyses.posterior import ChainPosterior
-from phylo_ppl.data import Tree
+from phylo_ppl.analyses.ancestral_values import ValuePosterior, has_values
+from phylo_ppl.analyses.draws import Draws, problem_of
+from phylo_ppl.analyses.posterior import ChainPosterior, choose_among
+from phylo_ppl.analyses.regression import check_probability
+from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.labelling import Hidden, fold_states, node_coords, shown_space
-from phylo_ppl.inference.problem import ModelFunction
+from phylo_ppl.inference.problem import ModelFunction, Trace, chain_of
 from phylo_ppl.kernels.process import Process, marginals
 
 
@@ -22,6 +24,8 @@ def ancestral_states(
     *,
     site: str | None = None,
     hidden: Hidden = "show",
+    prob: float = 0.95,
+    liability: bool = False,
     per_draw: bool = False,
     num_draws: int | None = None,
     progress_bar: bool = True,
@@ -30,11 +34,13 @@ def ancestral_states(
 
     At each draw the probabilities are exact, given all the tips; they are then averaged over the
     draws. A tip with missing or ambiguous data gets a posterior like any ancestor.
+    For a continuous trait the result is each node's posterior mean, sd and central interval.
 
     Parameters
     ----------
     model : callable
-        The model that was fitted. Any model with a `PhyloCTMC` site will do.
+        The model that was fitted. Any model will do that has a `PhyloCTMC` site, a continuous
+        one such as `BrownianMotion`, or a `threshold_trait`.
     idata : xarray.DataTree, numpyro.infer.MCMC or dict
         The result of `fit`; or a finished MCMC, its samples, or one value for each parameter.
     tree, data : optional
@@ -43,6 +49,10 @@ def ancestral_states(
         Which site, if the model has several.
     hidden : {"show", "sum"}
         Whether hidden classes are told apart, as in "yes (slow)", or summed out.
+    prob : float
+        The probability of a continuous trait's intervals.
+    liability : bool
+        For a threshold model, return the liabilities in place of the states.
     per_draw : bool
         Keep the dimensions `chain` and `draw`. This takes memory in proportion to both.
     num_draws : int, optional
@@ -53,7 +63,9 @@ def ancestral_states(
     Returns
     -------
     xarray.DataArray
-        With dimensions `node` and `state`, after `character` if there are several.
+        With dimensions `node` and `state`, after `character` if there are several. For a
+        continuous trait `statistic` ("mean", "sd", "lower", "upper") takes the place of `state`,
+        after `trait` if there are several.
 
     Examples
     --------
@@ -64,7 +76,28 @@ def ancestral_states(
     >>> states.sel(node=tree.mrca("A", "D"), state="red").round(3).item()
     0.901
     """
-    posterior = ChainPosterior.find(model, idata, tree, data, site, num_draws)
+    check_probability(prob)
+    problem = problem_of(model, idata, tree, data)
+
+    def read(trace: Trace) -> tuple[str, bool]:
+        names = [name for name, one in trace.items() if chain_of(one) or has_values(one)]
+        if not names:
+            raise DataError(
+                "The model has no PhyloCTMC site and no continuous trait, so it has no states on "
+                "the tree."
+            )
+        name = choose_among(names, site, "site with states on the tree")
+        return name, has_values(trace[name])
+
+    site, is_continuous = problem.inspect(read)
+    if is_continuous:
+        values = ValuePosterior.find(problem, idata, site, num_draws, progress_bar)
+        if values.states and not liability:
+            return values.state_probabilities(per_draw)
+        return values.summaries(per_draw, prob)
+    if liability:
+        raise DataError(f"liability=True is for threshold models, and {site!r} is a Markov chain.")
+    posterior = ChainPosterior.find(model, idata, problem.tree, problem.data, site, num_draws)
     space = shown_space(posterior.space, hidden)
 
     def probabilities(process: Process, tips: Array, _: Array) -> Array:

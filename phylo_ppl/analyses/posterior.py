@@ -103,8 +103,13 @@ def _choose_site(trace: Trace, wanted: str | None) -> str:
     names = [name for name, site in trace.items() if chain_of(site) is not None]
     if not names:
         raise DataError("The model has no PhyloCTMC site, so it has no states on the tree.")
+    return choose_among(names, wanted, "PhyloCTMC site")
+
+
+def choose_among(names: list[str], wanted: str | None, noun: str) -> str:
+    """Return the site that `site=` names, or the only one."""
     if wanted is None and len(names) > 1:
         raise DataError(f"The model has several sites: {list_some(names)}. Choose one with site=.")
     if wanted is not None and wanted not in names:
-        raise unknown_name("PhyloCTMC site", wanted, names)
+        raise unknown_name(noun, wanted, names)
     return wanted or names[0]

@@ -1,16 +1,20 @@
 """Tables of traits: pandas objects indexed by taxon."""
 
 import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from phylo_ppl.data.errors import DataError, excerpt
+from phylo_ppl.data.errors import DataError, excerpt, list_some, unknown_name
 from phylo_ppl.data.matching import match
 from phylo_ppl.data.tree import Tree
 
 if TYPE_CHECKING:
     import pandas as pd
+
+# The share of a column that the others must leave unexplained; R's lm asks for the same.
+_COLLINEAR = 1e-7
 
 
 def is_table(value: object) -> bool:
@@ -69,3 +73,49 @@ def require_variation(values: np.ndarray, description: str) -> None:
             f"Every value of {description} is {known[0]:g}. A constant trait has no evolution to "
             "estimate: leave it out."
         )
+
+
+def require_independent(columns: np.ndarray, names: Sequence[str]) -> None:
+    """Refuse the first column that is a linear combination of those before it."""
+    norms = np.linalg.norm(columns, axis=0)
+    triangle = np.linalg.qr(columns / np.where(norms > 0, norms, 1), mode="r")
+    is_dependent = np.abs(np.diag(triangle)) < _COLLINEAR
+    if not is_dependent.any():
+        return
+    last = int(is_dependent.argmax())
+    weights = np.linalg.solve(triangle[:last, :last], triangle[:last, last])
+    others = [names[column] for column in np.flatnonzero(np.abs(weights) > _COLLINEAR**0.5)]
+    if not others:
+        raise DataError(f"{excerpt(names[last])} is 0 for every taxon with data. Leave it out.")
+    raise DataError(
+        f"{excerpt(names[last])} is collinear with {list_some(others)}: it can be computed from "
+        f"{'it' if len(others) == 1 else 'them'}, so the data cannot tell them apart. Leave one out."
+    )
+
+
+def column_named(table: Any, name: Any) -> "pd.Series":
+    """Return a column of a DataFrame, or a Series that has that name."""
+    frame = table.to_frame() if table.ndim == 1 else table
+    if name not in frame.columns:
+        raise unknown_name("column", name, list(map(str, frame.columns)))
+    if frame[name].ndim > 1:
+        raise DataError(f"Several columns are named {excerpt(str(name))}. Give each its own name.")
+    return frame[name]
+
+
+def standard_errors(tree: Tree, table: Any, error: str | float | None, values: Any) -> Any:
+    """Return the standard errors of `values`, from a column's name, one number, or None."""
+    if not isinstance(error, str):
+        if error is not None and not 0 <= error < np.inf:
+            raise DataError(f"error={error!r} must be a column's name, or a number of at least 0.")
+        return error or 0
+    if not is_table(table):
+        raise DataError(f"error={error!r} names a column, but the data are not a table.")
+    errors = np.where(np.isnan(values), 0.0, tip_values(tree, column_named(table, error)))
+    if not (errors >= 0).all():
+        tip = int((errors >= 0).argmin())
+        raise DataError(
+            f"In column {excerpt(error)}, {excerpt(tree.tip_names[tip])} has {errors[tip]:g}. Each "
+            "taxon with data needs a standard error of at least 0."
+        )
+    return errors

@@ -13,6 +13,7 @@ from phylo_ppl.distributions.diffusions import (
 from phylo_ppl.distributions.families import HiddenRates, Mk
 from phylo_ppl.distributions.normal import PhyloNormal
 from phylo_ppl.distributions.shifts import RandomLocalClock, RateShifts
+from phylo_ppl.distributions.threshold import threshold_trait
 
 __all__ = [
     "BrownianMotion",
@@ -29,4 +30,5 @@ __all__ = [
     "clade_regimes",
     "clocks",
     "rates",
+    "threshold_trait",
 ]

@@ -4,6 +4,7 @@ from phylo_ppl.inference.diagnostics import ConvergenceWarning, convergence_prob
 from phylo_ppl.inference.fitting import fit
 from phylo_ppl.inference.gibbs_nuts import GibbsNUTS
 from phylo_ppl.inference.labels import label_axes
+from phylo_ppl.inference.liability_move import LiabilitySweeps
 from phylo_ppl.inference.optimization import MaximumLikelihood, maximum_likelihood
 from phylo_ppl.inference.shifts import ShiftMove
 from phylo_ppl.inference.storage import inputs_of, load, load_maps, save
@@ -11,6 +12,7 @@ from phylo_ppl.inference.storage import inputs_of, load, load_maps, save
 __all__ = [
     "ConvergenceWarning",
     "GibbsNUTS",
+    "LiabilitySweeps",
     "MaximumLikelihood",
     "ShiftMove",
     "convergence_problems",

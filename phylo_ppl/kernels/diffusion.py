@@ -21,7 +21,8 @@ class Diffusion(NamedTuple):
 
     parent: Array
     variances: Array
-    root: Array
+    root: Any
+    """For the contrasts of Brownian motion, None leaves the root unknown."""
     root_sd: Array | None = None
     covariance: Array | None = None
     log_decay: Array | None = None
@@ -66,7 +67,7 @@ def map_batch(
 
 def _usable(values: Array) -> Array:
     """Turn what cannot be a variance or a standard deviation into NaN, which spreads."""
-    largest = gaussian.vague() * jnp.finfo(values.dtype).eps
+    largest = gaussian.vague() ** 0.7
     return jnp.where((values >= 0) & (values < largest), values, jnp.nan)
 
 
@@ -78,6 +79,8 @@ def steps_of(process: Diffusion) -> Steps:
             jnp.diag(jnp.linalg.cholesky(lax.stop_gradient(process.covariance))) > 0
         ).all()
         variance *= jnp.where(is_definite, (process.covariance + process.covariance.T) / 2, jnp.nan)
+    if process.root is None:
+        return Steps(gaussian.measured(jnp.full(1, jnp.nan)), variance)
     spread = jnp.zeros(()) if process.root_sd is None else _usable(process.root_sd) ** 2
     root = gaussian.belief(spread * np.eye(len(process.root)), process.root[:, None])
     return Steps(root, variance, process.log_decay, process.drift)
@@ -143,6 +146,24 @@ def tip_log_densities(process: Diffusion, values: Array) -> Array:
         return gaussian.tip_log_densities(_beliefs(process, values), sides(process, values)[1])
 
     return map_batch(densities, process, values)
+
+
+@jax.jit
+def contrasts(process: Diffusion, values: Array) -> tuple[Array, Array, Array]:
+    """Return the standardized `gaussian.innovations` of one trait, their variances, and log det.
+
+    The first two have axes (..., nodes - 1), and are 0 where a node adds no contrast.
+    """
+
+    def standardized(process: Diffusion, values: Array) -> tuple[Array, Array, Array]:
+        steps, tips = steps_of(process), _beliefs(process, values)
+        variance, gap, log_determinant = gaussian.innovations(process.parent, steps, tips)
+        variance, gap = variance[:, 0, 0], gap[:, 0, 0]
+        is_vague = variance > gaussian.vague() ** 0.75
+        contrast = jnp.where(is_vague, 0.0, gap * lax.rsqrt(variance))
+        return contrast, jnp.where(is_vague, 0.0, variance), log_determinant
+
+    return map_batch(standardized, process, values)
 
 
 @jax.jit(static_argnames="shape")

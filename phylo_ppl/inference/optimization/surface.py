@@ -211,10 +211,13 @@ def _check_site(problem: Problem, trace: Trace, site: Site) -> None:
         )
     chains = [chain for chain in map(chain_of, trace.values()) if chain is not None]
     has_clock = any(is_traced(chain.branch_rates) for chain in chains)
+    is_marked = site["infer"].get("is_random_effect", False)
     for size in np.shape(site["value"]):
         per_branch = size in (tree.num_nodes, tree.num_nodes - 1)
-        if (per_branch and has_clock) or (
-            size > _FEW_VALUES and (per_branch or size == tree.num_tips)
+        if (
+            is_marked
+            or (per_branch and has_clock)
+            or (size > _FEW_VALUES and (per_branch or size == tree.num_tips))
         ):
             raise DataError(
                 f"The site {name!r} has a value for each {'branch' if per_branch else 'tip'}. The "

@@ -1,0 +1,170 @@
+"""The threshold model: a discrete trait that shows which interval a hidden continuous one is in."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+from numpyro.distributions import Distribution, Logistic
+
+from phylo_ppl.data import DataError, Tree
+from phylo_ppl.data.arrays import Array, is_traced
+from phylo_ppl.data.errors import excerpt
+from phylo_ppl.distributions import checks
+from phylo_ppl.distributions.checks import as_floats
+from phylo_ppl.distributions.ctmc import PhyloCTMC
+from phylo_ppl.distributions.normal import PhyloNormal, check_finite, require_distinct_tips
+from phylo_ppl.kernels import diffusion, gaussian
+from phylo_ppl.kernels.liabilities import Intervals
+
+
+class Positions(Logistic):
+    """Where each tip's liability lies within the interval of its state, as a real number."""
+
+
+class Threshold(Distribution):
+    """The site of the observed states in `threshold_trait`.
+
+    Its density is that of the liabilities that `positions` stand for, over the prior of the
+    positions. So its mean under that prior is the probability of the states, and the joint
+    density stays smooth when a threshold moves.
+    """
+
+    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+    support = PhyloCTMC.support
+    pytree_data_fields = ("liability", "thresholds", "positions")
+    pytree_aux_fields = ("states",)
+
+    def __init__(
+        self,
+        liability: PhyloNormal,
+        thresholds: Array,
+        positions: Array,
+        states: tuple[str, ...] | None,
+    ) -> None:
+        self.liability = liability
+        self.thresholds = thresholds
+        self.positions = positions
+        self.states = states
+        super().__init__((), (liability.tree.num_tips, len(thresholds) + 1))
+
+    @property
+    def tree(self) -> Tree:
+        """The tree that the liability evolves on."""
+        return self.liability.tree
+
+    def intervals(self, value: Array) -> Intervals:
+        """Return the interval of each tip's liability."""
+        return Intervals.of(jnp.asarray(value), self.thresholds)
+
+    def liabilities(self, value: Array) -> Array:
+        """Return each tip's liability."""
+        return self.intervals(value).place(self.positions)[0]
+
+    def log_prob(self, value: Array, intermediates: list[Any] | None = None) -> Array:
+        """Return the log density described above; minus infinity unless the thresholds rise."""
+        liabilities, log_jacobian = self.intervals(value).place(self.positions)
+        reference = Logistic().log_prob(self.positions).sum()
+        density = self.liability.log_prob(liabilities) + log_jacobian - reference
+        is_valid = (jnp.diff(self.thresholds) > 0).all() & jnp.isfinite(self.thresholds).all()
+        return jnp.where(is_valid, density, -jnp.inf)
+
+    def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
+        """Simulate new liabilities, and return their states as one-hot rows."""
+        liabilities = self.liability.sample(key, sample_shape)
+        return jax.nn.one_hot((liabilities[..., None] > self.thresholds).sum(-1), self.shape()[-1])
+
+    def tip_log_densities(self, value: Array) -> Array:
+        """Return the log probability of each tip's state, given the other tips' liabilities."""
+        process, num_tips = self.liability.process, len(value)
+        outside = diffusion.sides(process, self.liabilities(value)[:, None])[1][:num_tips]
+        variance, mean = (part[:, 0, 0] for part in gaussian.split(outside))
+        variance += 0.0 if process.error is None else process.error[:, 0] ** 2
+        mean += 0.0 if process.offset is None else process.offset[:, 0]
+        logs = jnp.log(self.intervals(value).probability(mean, jnp.sqrt(variance)))
+        return jnp.where((value > 0).all(-1), jnp.nan, logs)
+
+
+def threshold_trait(
+    name: str,
+    liability: PhyloNormal,
+    thresholds: Array = (0.0,),
+    *,
+    obs: Array,
+    states: Sequence[str] | None = None,
+) -> Array:
+    """Observe a binary or ordered trait under the threshold model, inside a NumPyro model.
+
+    A continuous liability evolves along the tree, and a tip's state is the number of thresholds
+    below its liability (Felsenstein 2012, Revell 2014). The states say nothing of the liability's
+    zero or its unit, so fix both: one threshold at 0, and ``sigma2 = 1 / tree.height``.
+
+    This adds the observed site `name` and the latent site ``f"{name}_position"``, which `fit`
+    samples with moves of whole clades.
+
+    Parameters
+    ----------
+    name : str
+    liability : PhyloNormal
+        Such as a `BrownianMotion`. Its `offset` can hold a regression on other traits.
+    thresholds : array, shape (states - 1,)
+        In rising order.
+    obs : array, shape (tips, states)
+        ``data.tips(tree)``. A tip may be missing, or ambiguous between neighbouring states.
+    states : sequence of str, optional
+        The names of the states. By default a fit takes them from its data.
+
+    Returns
+    -------
+    array, shape (tips,)
+        The liability of each tip.
+
+    Examples
+    --------
+    >>> import numpyro.distributions as dist
+    >>> import phylo_ppl as pp
+    >>> def model(tree, trait):
+    ...     root = numpyro.sample("root", dist.Normal(0, 2))
+    ...     liability = pp.BrownianMotion(tree, 1 / tree.height, root)
+    ...     pp.threshold_trait("trait", liability, obs=trait.tips(tree))
+    """
+    if not isinstance(liability, PhyloNormal) or len(liability.shape()) != 1:
+        raise DataError(
+            "liability must be the distribution of one continuous trait, without batch axes, such "
+            "as BrownianMotion(tree, 1 / tree.height, root)."
+        )
+    thresholds, tips = as_floats(thresholds), as_floats(obs)
+    thresholds = thresholds.reshape(thresholds.shape or (1,))
+    _check(liability, thresholds, tips)
+    prior = Positions(np.zeros(len(tips))).to_event()
+    positions = numpyro.sample(f"{name}_position", prior, infer={"is_random_effect": True})
+    site = Threshold(liability, thresholds, positions, states and tuple(map(str, states)))  # type: ignore[arg-type]
+    numpyro.sample(name, site, obs=tips)
+    return site.liabilities(tips)
+
+
+def _check(liability: PhyloNormal, thresholds: Array, tips: Array) -> None:
+    tree = liability.tree
+    if tips.ndim != 2 or thresholds.shape != (tips.shape[1] - 1,):
+        raise DataError(
+            f"obs has shape {tips.shape} and thresholds {thresholds.shape}. Pass one character's "
+            "data.tips(tree), and one threshold fewer than it has states."
+        )
+    check_finite(thresholds, "thresholds")
+    if not is_traced(thresholds) and (np.diff(thresholds) <= 0).any():
+        raise DataError(f"The thresholds {thresholds.tolist()} must rise.")
+    checks.check_tips(tips, tree, tips.shape[1], True)
+    if not is_traced(tips):
+        runs = (np.diff(tips > 0, axis=1, prepend=False) & (tips > 0)).sum(1)
+        is_weighted = ((tips > 0) & (tips != 1)).any(1)
+        if (is_faulty := (runs != 1) | is_weighted).any():
+            tip = int(is_faulty.argmax())
+            raise DataError(
+                f"{excerpt(tree.tip_names[tip])} has the row {tips[tip].tolist()}, but a liability "
+                "lies in one interval. Give it 1 for one state or for a run of neighbouring states."
+            )
+    process = liability.process
+    if process.error is None and not is_traced(tree.parent, tree.branch_lengths):
+        require_distinct_tips(tree, np.ones(tree.num_tips, bool), process.root_sd is None)

@@ -1,0 +1,267 @@
+"""Models of one continuous trait, or of several that evolve together."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+
+from phylo_ppl.data import DataError, Tree
+from phylo_ppl.data.arrays import Array, is_traced, on_common_backend
+from phylo_ppl.data.errors import list_some
+from phylo_ppl.data.traits import (
+    column_named,
+    describe_column,
+    is_table,
+    require_independent,
+    require_variation,
+    standard_errors,
+    tip_values,
+)
+from phylo_ppl.distributions import CorrelatedBrownianMotion, clade_regimes
+from phylo_ppl.distributions.trait_families import FAMILIES, Family
+from phylo_ppl.inference.labels import label_axes
+from phylo_ppl.models.priors import Model, Prior
+from phylo_ppl.models.scaled_priors import (
+    LEVEL,
+    SIGMA2,
+    Scale,
+    ScaledDefault,
+    ScaledSampler,
+    TraitModel,
+    log_normal,
+)
+
+_PARAMETERS = {
+    "lambda": ScaledDefault(lambda *_: dist.Uniform(0.0, 1.0), "Uniform(0, 1)", (0.0, 1.0)),
+    "alpha": ScaledDefault(
+        lambda tree, _: log_normal(1 / tree.height),
+        "LogNormal(median = 1 / tree height, sd = ln 10)",
+        (0.0, math.inf),
+    ),
+    "rate_change": ScaledDefault(
+        lambda tree, _: dist.TruncatedCauchy(0.0, 2 / tree.height, high=0.0),
+        "Cauchy(0, scale = 2 / tree height), below 0",
+    ),
+}
+
+
+def parameter_prior(family: Family) -> dict[str, Any]:
+    """Return the default prior of a family's own parameter, if it has one."""
+    return {family.parameter: _PARAMETERS[family.parameter]} if family.parameter else {}
+
+
+def sample_parameter(family: Family, tree: Tree, sample: ScaledSampler) -> Array:
+    """Sample a family's own parameter, if it has one."""
+    return family.parameter and sample(family.parameter, Scale(0.0, 1 / tree.height))
+
+
+def describe_call(name: str, **options: Any) -> str:
+    """Write a call with those of its options that are set."""
+    return f"{name}({', '.join(f'{k}={v!r}' for k, v in options.items() if v is not None)})"
+
+
+def brownian_motion(
+    trait: str | None = None,
+    *,
+    error: str | float | None = None,
+    priors: Mapping[str, Prior] | None = None,
+) -> Model:
+    """Return Brownian motion of one continuous trait. Its sites are `sigma2` and `root`.
+
+    The data are a pandas Series or DataFrame indexed by taxon, or an array over the tips.
+
+    Parameters
+    ----------
+    trait : str, optional
+        The column, if the data have several.
+    error : str or float, optional
+        The standard error of the measurements: a column, or one number for all.
+    priors : dict, optional
+        For any site, a NumPyro distribution or a function from the tree to one.
+
+    Examples
+    --------
+    >>> brownian_motion("mass")
+    brownian_motion(trait='mass')
+      sigma2 ~ LogNormal(median = trait's variance / tree height, sd = ln 10)
+      root ~ StudentT(df = 3, loc = trait's mean, scale = 5 x trait's sd)
+    """
+    return _one_trait("brownian_motion", FAMILIES["brownian"], trait, error, priors)
+
+
+def ornstein_uhlenbeck(
+    trait: str | None = None,
+    *,
+    clades: Mapping[str, Sequence[str]] | None = None,
+    error: str | float | None = None,
+    priors: Mapping[str, Prior] | None = None,
+) -> Model:
+    """Return an Ornstein-Uhlenbeck model that starts at its optimum.
+
+    Its sites are `sigma2`, `root` (which is also the optimum) and `alpha`; `half_life` is recorded.
+
+    Parameters
+    ----------
+    trait, error, priors
+        As for `brownian_motion`.
+    clades : dict, optional
+        Clades with an optimum of their own from their stem on, in the site `optimum`. Each is
+        given by tips whose common ancestor is its base: ``{"apes": ("Homo", "Hylobates")}``.
+    """
+    if clades is not None and not isinstance(clades, Mapping):
+        raise DataError("clades must name each clade: clades={'apes': ('Homo', 'Hylobates')}.")
+    return _one_trait("ornstein_uhlenbeck", FAMILIES["ou"], trait, error, priors, clades)
+
+
+def pagel_lambda(
+    trait: str | None = None,
+    *,
+    error: str | float | None = None,
+    priors: Mapping[str, Prior] | None = None,
+) -> Model:
+    """Return Pagel's lambda model, with the sites `sigma2`, `root` and `lambda`.
+
+    The arguments are those of `brownian_motion`.
+    """
+    return _one_trait("pagel_lambda", FAMILIES["lambda"], trait, error, priors)
+
+
+def early_burst(
+    trait: str | None = None,
+    *,
+    error: str | float | None = None,
+    priors: Mapping[str, Prior] | None = None,
+) -> Model:
+    """Return the early-burst model, with the sites `sigma2` (at the root), `root`, `rate_change`.
+
+    The arguments are those of `brownian_motion`.
+    """
+    return _one_trait("early_burst", FAMILIES["early_burst"], trait, error, priors)
+
+
+def _one_trait(
+    name: str,
+    family: Family,
+    trait: str | None,
+    error: str | float | None,
+    priors: Mapping[str, Prior] | None,
+    clades: Mapping[str, Sequence[str]] | None = None,
+) -> Model:
+    def body(tree: Tree, data: Any, sample: ScaledSampler) -> None:
+        values = _values(tree, data, trait, error)
+        scale = _scale_of(values)
+        sigma2, root = sample("sigma2", scale), sample("root", scale)
+        value = sample_parameter(family, tree, sample)
+        options = {"error": standard_errors(tree, data, error, values)}
+        if family.parameter == "alpha":
+            numpyro.deterministic("half_life", math.log(2) / value)
+        if clades:
+            optima = jnp.append(root, sample("optimum", scale, clade=list(clades)))
+            options["optimum"] = optima[clade_regimes(tree, clades)]
+        numpyro.sample("trait", family.build(tree, sigma2, root, value, **options), obs=values)
+
+    defaults = {"sigma2": SIGMA2, "root": LEVEL} | parameter_prior(family)
+    defaults |= {"optimum": LEVEL} if clades else {}
+    title = describe_call(name, trait=trait, clades=clades and list(clades), error=error)
+    return TraitModel(title, body, defaults, dict(priors or {}))
+
+
+def _values(tree: Tree, data: Any, trait: str | None, error: str | float | None) -> Array:
+    if not is_table(data):
+        if trait is not None or getattr(data, "shape", None) != (tree.num_tips,):
+            raise TypeError(
+                "This model's data must be a table from read_traits(path), one of its columns, or "
+                f"an array with one number a tip; not this {type(data).__name__}."
+            )
+        if not is_traced(data):
+            require_variation(np.asarray(data, float), "the trait")
+        return data
+    if trait is not None:
+        data = column_named(data, trait)
+    elif data.ndim == 2:
+        names = [name for name in data.columns if not (isinstance(error, str) and name == error)]
+        if len(names) != 1:
+            raise DataError(
+                f"The table has the columns {list_some(list(map(str, names)))}. Choose one with "
+                "trait=."
+            )
+        data = data[names[0]]
+    return _varying(tree, data)
+
+
+def _varying(tree: Tree, column: Any) -> np.ndarray:
+    values = tip_values(tree, column)
+    require_variation(values, describe_column(column))
+    return values
+
+
+def _scale_of(values: Array) -> Scale:
+    backend, values = on_common_backend(values)
+    return Scale(backend.nanmean(values, 0), backend.nanstd(values, 0))
+
+
+def correlated_brownian_motion(
+    traits: Sequence[str] | None = None,
+    *,
+    errors: Sequence[str | float] | None = None,
+    priors: Mapping[str, Prior] | None = None,
+) -> Model:
+    """Return Brownian motion of several traits, whose changes are correlated.
+
+    The data are a DataFrame indexed by taxon, in which any cell may be missing. The sites are
+    `sigma2` and `root`, with an entry for each trait, and `correlation_factor`, the Cholesky
+    factor of the matrix that is recorded as `correlation`.
+
+    Parameters
+    ----------
+    traits : sequence of str, optional
+        The columns. By default all but those in `errors`.
+    errors : sequence of str or float, optional
+        For each trait, the standard error of its measurements: a column, or one number.
+    priors : dict, optional
+        As for `brownian_motion`.
+    """
+
+    def body(tree: Tree, table: Any, sample: ScaledSampler) -> None:
+        if not is_table(table) or table.ndim != 2:
+            raise TypeError("This model's data must be a DataFrame, as read_traits(path) returns.")
+        columns = traits or [name for name in table.columns if name not in (errors or ())]
+        if isinstance(columns, str) or len(columns) < 2:
+            raise DataError(
+                "A correlation needs at least two traits. For one, use brownian_motion."
+            )
+        if errors is not None and len(errors) != len(columns):
+            raise DataError(f"errors needs one entry for each of the {len(columns)} traits.")
+        values = np.stack([_varying(tree, column_named(table, name)) for name in columns], -1)
+        names, scale = list(map(str, columns)), _scale_of(values)
+        if errors is None:
+            _require_free_traits(values, names)
+        sd, root = jnp.sqrt(sample("sigma2", scale, name=names)), sample("root", scale, name=names)
+        factor = sample("correlation_factor", scale, name=names, other_name=names)
+        label_axes("correlation", name=names, other_name=names)
+        correlation = numpyro.deterministic("correlation", factor @ factor.T)
+        error: Array = 0
+        if errors is not None:
+            each = [
+                standard_errors(tree, table, *pair) for pair in zip(errors, values.T, strict=True)
+            ]
+            error = np.stack([np.broadcast_to(one, tree.num_tips) for one in each], -1)
+        process = CorrelatedBrownianMotion(tree, sd[:, None] * correlation * sd, root, error=error)
+        numpyro.sample("traits", process, obs=values)
+
+    correlations = ScaledDefault(
+        lambda _, scale: dist.LKJCholesky(len(scale.centre)), "flat over correlation matrices (LKJ)"
+    )
+    defaults: dict[str, Any] = {"sigma2": SIGMA2, "root": LEVEL, "correlation_factor": correlations}
+    title = describe_call("correlated_brownian_motion", traits=traits, errors=errors)
+    return TraitModel(title, body, defaults, dict(priors or {}))
+
+
+def _require_free_traits(values: np.ndarray, names: list[str]) -> None:
+    complete = values[~np.isnan(values).any(1)]
+    if len(complete) > len(names):
+        require_independent(np.c_[np.ones(len(complete)), complete], ["Intercept", *names])

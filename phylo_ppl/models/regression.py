@@ -1,0 +1,169 @@
+"""Phylogenetic regression (PGLS), by maximum likelihood or Bayesian."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+import xarray as xr
+from numpyro.distributions.transforms import LowerCholeskyAffine
+
+from phylo_ppl.analyses.least_squares import least_squares
+from phylo_ppl.analyses.regression import Regression, coefficient_table
+from phylo_ppl.data import DataError, Tree, match
+from phylo_ppl.data.formulas import Design, design_of
+from phylo_ppl.data.matching import Unmatched
+from phylo_ppl.data.traits import in_tip_order, is_table, standard_errors
+from phylo_ppl.distributions.trait_families import Family, family_named
+from phylo_ppl.inference import fit
+from phylo_ppl.models.continuous import describe_call, parameter_prior, sample_parameter
+from phylo_ppl.models.priors import Prior
+from phylo_ppl.models.scaled_priors import SIGMA2, Scale, ScaledDefault, ScaledSampler, TraitModel
+
+_COEFFICIENT = ScaledDefault(
+    lambda _, scale: dist.StudentT(3.0, scale.centre, 5 * scale.spread),
+    "StudentT(df = 3, loc = 0, scale = 5 x response's sd / term's sd); the intercept to match",
+)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class PGLS(TraitModel):
+    """A regression as `pgls` returns it: a ``model(tree, table)`` that knows its own data.
+
+    Attributes
+    ----------
+    tree : Tree
+    table : pandas.DataFrame
+        Aligned with each other.
+    """
+
+    tree: Tree = field(kw_only=True)
+    table: pd.DataFrame = field(kw_only=True)
+    _design: Design = field(kw_only=True)
+    _error: Any = field(kw_only=True)
+    _family: Family = field(kw_only=True)
+    _fixed: float | None = field(kw_only=True)
+
+    def maximum_likelihood(self) -> Regression:
+        """Fit by maximum likelihood, with the standard errors and t tests of R's phylolm."""
+        response, matrix, terms = self._design
+        best = least_squares(self.tree, matrix, response, self._family, self._fixed, self._error)
+        known, name = ~np.isnan(response), self._family.parameter
+        freedom = int(known.sum()) - len(terms)
+        errors = np.sqrt(np.diag(best.covariance) * known.sum() / freedom)
+        fitted = np.where(known, matrix @ best.coefficients, np.nan)
+        return Regression(
+            title=self.title,
+            coefficients=coefficient_table(terms, best.coefficients, errors, freedom),
+            parameters={"sigma2": best.sigma2} | ({name: best.value} if name else {}),  # type: ignore[dict-item]
+            on_bound=[name] if name and best.on_bound else [],
+            log_likelihood=best.log_likelihood,
+            num_parameters=len(terms) + 1 + (name is not None and self._fixed is None),
+            fitted=pd.Series(fitted, self.table.index, name="fitted"),
+            residuals=pd.Series(response - fitted, self.table.index, name="residual"),
+        )
+
+    def fit(self, **options: Any) -> xr.DataTree:
+        """Sample the posterior. The options are those of `phylo_ppl.fit`."""
+        return fit(self, self.tree, self.table, **options)
+
+
+def pgls(
+    tree: Tree,
+    table: pd.DataFrame,
+    formula: str,
+    *,
+    residuals: str = "brownian",
+    fixed: float | None = None,
+    error: str | float | None = None,
+    unmatched: Unmatched = "error",
+    priors: Mapping[str, Prior] | None = None,
+) -> PGLS:
+    """Return a linear regression whose residuals evolve along the tree.
+
+    Fit it with its methods `maximum_likelihood` or `fit`, or pass it to any analysis as a model.
+    Its sites are `coefficient`, with an entry for each term, `sigma2`, and `lambda`, `alpha` or
+    `rate_change`. Taxa that lack a value of any column in the formula are left out.
+
+    Parameters
+    ----------
+    tree : Tree
+    table : pandas.DataFrame
+        Indexed by taxon. Columns of text are groups.
+    formula : str
+        In the syntax of formulaic, which is R's: ``"log(y) ~ x * group"``. It is run as code.
+    residuals : {"brownian", "lambda", "ou", "early_burst"}
+        "ou" starts from a fixed root, as phylolm's "OUfixedRoot" does.
+    fixed : float, optional
+        Hold lambda, alpha or the rate change at this value.
+    error : str or float, optional
+        The standard error of the response's measurements: a column, or one number for all.
+    unmatched : {"error", "prune", "missing"}
+        As for `match`.
+    priors : dict, optional
+        For any site, a NumPyro distribution or a function from the tree to one.
+
+    Examples
+    --------
+    >>> tree = Tree.from_newick("(((A:1,B:1):1,C:2):1,(D:2,E:2):1);")
+    >>> table = pd.DataFrame({"x": [1, 2, 4, 7, 9], "y": [2, 3, 7, 9, 14]}, index=list("ABCDE"))
+    >>> pgls(tree, table, "y ~ x").maximum_likelihood().coefficients.round(2)
+               estimate  standard_error  t_value  p_value
+    Intercept      0.16            1.39     0.12     0.91
+    x              1.46            0.23     6.45     0.01
+    """
+    family = family_named("residuals", residuals)
+    if fixed is not None and not family.parameter:
+        raise DataError("Brownian residuals have no parameter for fixed=. Choose other residuals=.")
+    tree, table = match(tree, table, unmatched)
+    design = design_of(formula, table)
+    family.build(tree, 1.0, 0.0, fixed or 0.0)  # It refuses a bad tree or value now, not later.
+
+    def body(tree: Tree, table: Any, sample: ScaledSampler) -> None:
+        table = in_tip_order(tree, table) if is_table(table) else table
+        response, matrix, terms = design_of(formula, table)
+        coefficients = sample("coefficient", _scale_of_coefficients(response, matrix), term=terms)
+        sigma2 = sample("sigma2", Scale(0.0, np.nanstd(response)))
+        value = sample_parameter(family, tree, sample) if fixed is None else fixed
+        errors = standard_errors(tree, table, error, response)
+        process = family.build(tree, sigma2, 0.0, value, error=errors, offset=matrix @ coefficients)
+        numpyro.sample("response", process, obs=response)
+
+    defaults = {"coefficient": _COEFFICIENT, "sigma2": SIGMA2}
+    return PGLS(
+        describe_call("pgls", formula=formula, residuals=residuals, fixed=fixed, error=error),
+        body,
+        defaults | (parameter_prior(family) if fixed is None else {}),
+        dict(priors or {}),
+        tree=tree,
+        table=table,
+        _design=design,
+        _error=standard_errors(tree, table, error, design.response),
+        _family=family,
+        _fixed=fixed,
+    )
+
+
+def _scale_of_coefficients(response: np.ndarray, matrix: np.ndarray) -> Scale:
+    known = ~np.isnan(response)
+    response, matrix = response[known], matrix[known]
+    is_constant = np.ptp(matrix, axis=0) == 0
+    if is_constant.any():
+        spread = response.std() / np.where(is_constant, 1.0, matrix.std(0))
+        # The intercept is the mean response, less what the slopes add at the mean predictors.
+        reach = np.linalg.norm(spread * np.where(is_constant, 1.0, matrix.mean(0)))
+        level = np.where(is_constant, matrix[0], 1.0)
+        centre = is_constant * response.mean() / level
+        spread = np.where(is_constant, reach / abs(level), spread)
+    else:
+        spread = np.linalg.norm(response) / np.linalg.norm(matrix, axis=0)
+        centre = np.zeros_like(spread)
+    # Ordinary least squares gives axes along which the coefficients are about independent.
+    basis, triangle = np.linalg.qr(matrix[:, ::-1])
+    axes = np.linalg.inv(triangle * np.sign(np.diag(triangle))[:, None])[::-1, ::-1]
+    scatter = np.linalg.norm(response - basis @ (basis.T @ response))
+    ordinary = np.linalg.solve(triangle, basis.T @ response)[::-1]
+    return Scale(centre, spread, LowerCholeskyAffine(ordinary, np.tril(scatter * axes)))

@@ -1,0 +1,145 @@
+"""Default priors that scale with a continuous trait as well as with the tree."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from numpyro.distributions import biject_to, constraints, transforms
+
+from phylo_ppl.data import DataError, Tree
+from phylo_ppl.data.arrays import Array, is_traced
+from phylo_ppl.inference.labels import label_axes
+from phylo_ppl.models.priors import Model
+
+
+class Scale(NamedTuple):
+    """Where a site's values lie, and how far they spread; the priors are wider than this."""
+
+    centre: Array = 0.0
+    spread: Array = 1.0
+    guess: transforms.Transform | None = None
+    """A map from about the unit ball to the likely values, if there is a better one than that."""
+
+
+@dataclass(frozen=True)
+class ScaledDefault:
+    """A default prior as a function of the tree and of a `Scale`, in words, and its site's range."""
+
+    build: Callable[[Tree, Scale], dist.Distribution]
+    text: str
+    bounds: tuple[float, float] = (-math.inf, math.inf)
+    when: str = ""
+
+
+def log_normal(median: Array, sd: float = math.log(10)) -> dist.Distribution:
+    """Return a lognormal distribution, by default with an sd of a factor of ten."""
+    return dist.LogNormal(jnp.log(median), sd)
+
+
+LEVEL = ScaledDefault(
+    lambda _, scale: dist.StudentT(3.0, scale.centre, 5 * scale.spread),
+    "StudentT(df = 3, loc = trait's mean, scale = 5 x trait's sd)",
+)
+SIGMA2 = ScaledDefault(
+    lambda tree, scale: log_normal(scale.spread**2 / tree.height),
+    "LogNormal(median = trait's variance / tree height, sd = ln 10)",
+    (0.0, math.inf),
+)
+
+
+class _RealsThrough(constraints.Constraint):
+    """All real numbers, which samplers and optimizers reach through a linear map."""
+
+    def __init__(self, transform: transforms.Transform) -> None:
+        self.transform = transform
+
+    @property
+    def event_dim(self) -> int:
+        return self.transform.codomain.event_dim
+
+    def __call__(self, value: Array) -> Array:
+        return self.transform.codomain(value)
+
+    def feasible_like(self, prototype: Array) -> Array:
+        return jnp.zeros_like(prototype)
+
+    def tree_flatten(self) -> tuple:
+        return (self.transform,), (("transform",), {})
+
+
+biject_to.register(_RealsThrough, lambda constraint: constraint.transform)
+
+
+class _InOwnUnits(dist.Independent):
+    """The same prior, explored in the units of the data, so that grams do as well as tonnes."""
+
+    pytree_data_fields = ("transform",)
+
+    def __init__(self, prior: dist.Distribution, transform: transforms.Transform) -> None:
+        self.transform = transform
+        super().__init__(prior, 0)
+
+    @property
+    def support(self) -> constraints.Constraint:
+        missing = self.event_dim - self.transform.codomain.event_dim
+        return _RealsThrough(transforms.IndependentTransform(self.transform, missing))
+
+
+type ScaledSampler = Callable[..., Array]
+"""``sample(site, scale, **axes)`` draws a site from its prior, with one value for each label."""
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class TraitModel(Model):
+    """A ready-made model whose defaults are `ScaledDefault`s, and whose body checks its data."""
+
+    @property
+    def is_immutable(self) -> bool:
+        """False, since a table can be changed in place."""
+        return False
+
+    def __call__(self, tree: Tree, data: Any) -> None:
+        if not is_traced(tree.branch_lengths):
+            tree.require_branch_lengths()
+            if tree.length == 0:
+                raise DataError("Every branch has length 0, so rates cannot be estimated.")
+        unused = set(self.replaced)
+
+        def sample(site: str, scale: Scale = Scale(), **axes: Sequence[str]) -> Array:  # noqa: B008
+            unused.discard(site)
+            label_axes(site, **axes)
+            shape = tuple(map(len, axes.values()))
+            return numpyro.sample(site, self._scaled_prior(site, tree, scale, shape))
+
+        self.body(tree, data, sample)
+        for site in unused:
+            raise DataError(f"priors= names {site!r}, which this model lacks for these data.")
+
+    def _scaled_prior(
+        self, site: str, tree: Tree, scale: Scale, shape: tuple[int, ...]
+    ) -> dist.Distribution:
+        default: Any = self.defaults[site]
+        prior: Any = self.replaced[site] if site in self.replaced else default.build(tree, scale)
+        prior = prior if isinstance(prior, dist.Distribution) else prior(tree)
+        if prior.shape() not in ((), shape):
+            raise DataError(f"priors[{site!r}] has shape {prior.shape()}, but needs {shape}.")
+        support = getattr(prior.support, "base_constraint", prior.support)
+        lowest = getattr(support, "lower_bound", -np.inf)
+        highest = getattr(support, "upper_bound", np.inf)
+        if not is_traced(lowest, highest) and np.any(
+            (lowest < default.bounds[0]) | (highest > default.bounds[1])
+        ):
+            raise DataError(
+                f"priors[{site!r}] allows values outside the range of {site}, which runs from "
+                f"{default.bounds[0]:g} to {default.bounds[1]:g}."
+            )
+        prior = prior if prior.event_shape else prior.expand(shape).to_event()
+        if support is not constraints.real:
+            return prior
+        guess = scale.guess or transforms.AffineTransform(scale.centre, scale.spread)
+        return _InOwnUnits(prior, guess)

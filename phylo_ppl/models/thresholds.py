@@ -1,0 +1,112 @@
+"""The ready-made threshold model."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+
+from phylo_ppl.data import Characters, DataError, Tree
+from phylo_ppl.data.arrays import is_traced
+from phylo_ppl.data.errors import check_choice, list_some
+from phylo_ppl.distributions import threshold_trait
+from phylo_ppl.distributions.trait_families import FAMILIES
+from phylo_ppl.inference.labels import label_axes
+from phylo_ppl.models.continuous import describe_call, parameter_prior, sample_parameter
+from phylo_ppl.models.priors import Model, Prior
+from phylo_ppl.models.scaled_priors import ScaledDefault, ScaledSampler, TraitModel, log_normal
+
+LIABILITIES = ("brownian", "lambda", "ou")
+
+_ROOT = ScaledDefault(
+    lambda *_: dist.StudentT(3.0, 0.0, 2.0), "StudentT(df = 3, loc = 0, scale = 2)"
+)
+_WIDTH = ScaledDefault(
+    lambda *_: log_normal(1.0, 1.0),
+    "LogNormal(median = 1, sd = 1)",
+    (0.0, math.inf),
+    when="with three or more states",
+)
+
+
+def threshold(
+    liability: str = "brownian",
+    *,
+    order: Sequence[str] | None = None,
+    priors: Mapping[str, Prior] | None = None,
+) -> Model:
+    """Return the threshold model of a binary or ordered character; see `threshold_trait`.
+
+    The first threshold is 0, and a living tip's liability has variance 1 given the root's. The
+    sites are `root` (the root's liability), `lambda` or `alpha`, and the `width` of each state's
+    interval but the first and the last. With those, each `threshold` is recorded.
+
+    Parameters
+    ----------
+    liability : {"brownian", "lambda", "ou"}
+        How the liability evolves. Under "ou" the optimum is the root's value.
+    order : sequence of str, optional
+        The states from low to high. Needed for three or more, unless they are numbers or the
+        character is marked as ordered.
+    priors : dict, optional
+        For any site, a NumPyro distribution or a function from the tree to one.
+
+    Examples
+    --------
+    >>> threshold(order=["egg", "retained", "live"])
+    threshold(liability='brownian', order=['egg', 'retained', 'live'])
+      root ~ StudentT(df = 3, loc = 0, scale = 2)
+      with three or more states:
+        width ~ LogNormal(median = 1, sd = 1)
+    """
+    check_choice("liability", liability, LIABILITIES)
+    family = FAMILIES[liability]
+
+    def body(tree: Tree, data: Characters, sample: ScaledSampler) -> None:
+        states = _ordered_states(data, order)
+        tips = data.tips(tree)[:, np.array([data.states.index(state) for state in states])]
+        if not is_traced(tips) and (tips > 0).all(0).any():
+            raise DataError(
+                f"Every tip is, or may be, in the state {states[(tips > 0).all(0).argmax()]!r}. A "
+                "constant trait has no evolution to estimate: leave it out."
+            )
+        root, value = sample("root"), sample_parameter(family, tree, sample)
+        sigma2 = 1 / tree.height
+        if liability == "ou":
+            sigma2 = 2 * value / -jnp.expm1(-2 * value * tree.height)
+        thresholds: Any = np.zeros(1)
+        if len(states) > 2:
+            widths = sample("width", inner_state=states[1:-1])
+            label_axes("threshold", below_state=states[1:])
+            thresholds = numpyro.deterministic("threshold", jnp.append(0.0, jnp.cumsum(widths)))
+        process = family.build(tree, sigma2, root, value)
+        threshold_trait("trait", process, thresholds, obs=tips, states=states)
+
+    defaults = {"root": _ROOT} | parameter_prior(family) | {"width": _WIDTH}
+    title = describe_call("threshold", liability=liability, order=order)
+    return TraitModel(title, body, defaults, dict(priors or {}))
+
+
+def _ordered_states(data: Characters, order: Sequence[str] | None) -> list[str]:
+    if not isinstance(data, Characters):
+        raise TypeError(f"This model's data must be Characters, not {type(data).__name__}.")
+    if data.num_characters > 1:
+        raise DataError(
+            f"This model is for one character. Choose one, as in data[{data.names[0]!r}]."
+        )
+    states = list(data.states)
+    if order is not None:
+        if sorted(map(str, order)) != sorted(states):
+            raise DataError(f"order= must list each of the states once: {list_some(states)}.")
+        return list(map(str, order))
+    if all(state.isdecimal() for state in states):
+        return sorted(states, key=int)
+    if len(states) > 2 and not data.ordered[0]:
+        raise DataError(
+            f"The order of the states {list_some(states)} is not known. List them from low to "
+            "high in order=."
+        )
+    return states
