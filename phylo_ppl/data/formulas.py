@@ -1,4 +1,4 @@
-"""From a formula and a table to a response and a design matrix, or to an error that says why not."""
+"""From a formula and a table to a response and a design matrix, or to an error."""
 
 import re
 import warnings

@@ -48,9 +48,10 @@ def column_values(column: "pd.Series") -> np.ndarray:
             "cell empty if it is missing."
         )
     if np.isinf(values).any():
+        taxon = column.index[np.isinf(values).argmax()]
         raise DataError(
-            f"In {describe_column(column)}, {excerpt(str(column.index[np.isinf(values).argmax()]))} "
-            "is infinite. Is it the logarithm of 0? Use NaN if it is missing."
+            f"In {describe_column(column)}, {excerpt(str(taxon))} is infinite. Is it the logarithm "
+            "of 0? Use NaN if it is missing."
         )
     return values
 
@@ -89,7 +90,7 @@ def require_independent(columns: np.ndarray, names: Sequence[str]) -> None:
         raise DataError(f"{excerpt(names[last])} is 0 for every taxon with data. Leave it out.")
     raise DataError(
         f"{excerpt(names[last])} is collinear with {list_some(others)}: it can be computed from "
-        f"{'it' if len(others) == 1 else 'them'}, so the data cannot tell them apart. Leave one out."
+        f"{'it' if len(others) == 1 else 'them'}, so they cannot be told apart. Leave one out."
     )
 
 

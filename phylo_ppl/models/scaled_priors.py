@@ -28,7 +28,7 @@ class Scale(NamedTuple):
 
 @dataclass(frozen=True)
 class ScaledDefault:
-    """A default prior as a function of the tree and of a `Scale`, in words, and its site's range."""
+    """A default prior as a function of the tree and a `Scale`, in words, and its site's range."""
 
     build: Callable[[Tree, Scale], dist.Distribution]
     text: str
