@@ -9,6 +9,13 @@ from typing import Any
 import numpy as np
 import numpyro.distributions as dist
 
+_VALUE = r"""'[^']*'|"[^"]*"|\[[^\]]*\]|-?\w+(?:\.\d+)?|\.\.\."""
+_KEYWORD = re.compile(
+    rf"""(?<![\w'"/.-])(?P<keyword>[a-z_]+)\b(?:(?P<equals>=)(?P<value>{_VALUE})?)?"""
+)
+# Of a call such as match(tree, data, unmatched='prune'), only the keyword is of use here.
+_CALL = re.compile(rf"\b(?:tree, data = )?(?:match|read_\w+)\([\w, ]*?(\w+=(?:{_VALUE}))\)")
+
 
 class Option:
     """One keyword, with the settings of `argparse`. Unless it is given, the API's default holds."""
@@ -34,18 +41,14 @@ def as_flags(message: str, options: Iterable[Option]) -> str:
     flags = {option.keyword: option.flag for option in options}
 
     def rewrite(found: re.Match[str]) -> str:
-        keyword, value = found["keyword"], (found["value"] or "").strip("[]")
-        if keyword not in flags or not (found["equals"] or "_" in keyword):
+        keyword, value = found["keyword"], (found["value"] or "").strip("[]").replace(", ", " ")
+        is_prose = not found["equals"] and "_" not in keyword
+        if keyword not in flags or is_prose or value == "False":
             return found[0]
-        if value == "False":
-            return found[0]
-        return flags[keyword] if value in ("", "True") else f"{flags[keyword]} {value}"
+        return flags[keyword] if value in ("", "True", "...") else f"{flags[keyword]} {value}"
 
-    value = r"""'[^']*'|"[^"]*"|\[[^\]]*\]|-?\w+(?:\.\d+)?"""
-    keyword = rf"(?<![\w'\"/.-])(?P<keyword>[a-z_]+)\b(?:(?P<equals>=)(?P<value>{value})?)?"
-    # In a call such as match(tree, data, unmatched='prune'), only the keyword is of use here.
-    message = re.sub(rf"\b(?:match|read_\w+)\([\w, ]*?(\w+=(?:{value}))\)", r"\1", message)
-    return re.sub(keyword, rewrite, message)
+    message = _CALL.sub(r"\1", message).replace("data.with_states([...])", "states=")
+    return _KEYWORD.sub(rewrite, message)
 
 
 def name_or_position(text: str) -> str | int:

@@ -17,6 +17,7 @@ from phylo_ppl.plots.axes import clear_axes, new_axes, style_chart
 from phylo_ppl.plots.clades import GAP, CladeBar, Clades, clade_bars
 from phylo_ppl.plots.geometry import Fan, Placement, Rectangle
 from phylo_ppl.plots.keys import Key, size_in_points
+from phylo_ppl.plots.strokes import coarse, strokes
 from phylo_ppl.plots.text import FONT_SIZE, INK, PLAIN, is_species, tip_label, widest
 
 type Layout = Literal["auto", "rectangular", "fan"]
@@ -81,25 +82,25 @@ class Canvas:
         corner = np.max([(0, 0), *(key(self.ax, not self.is_fan) for key in keys if legend)], 0)
         self._reach = self._room(corner)
 
-        self.font_size = self._fitting_font(labels)
+        bars = clade_bars(tree, self.places, clades or {}, self._row_height(0.85 * self._reach))
+        self._rim = self._mark_room(tips)
+        taken = self._rim + GAP + max((bar.outer_edge for bar in bars), default=0.0)
+        self.font_size = self._fitting_font(labels, self._reach - taken)
         if tip_labels is None and (not is_named or self.font_size < _SMALLEST_FONT):
             labels = {}
-        self._rim = self._mark_room(tips)
-        names_end = self._rim + widest(labels.values(), self.font_size) + (GAP if labels else 0)
-        bars = clade_bars(tree, self.places, clades or {}, self._row_height(self._reach))
-        outside = names_end + max((bar.outer_edge for bar in bars), default=0.0)
-        inside = max(self._reach - outside, 0.3 * self._reach)
+        names_width = widest(labels.values(), self.font_size)
+        inside = max(self._reach - taken - names_width, 0.3 * self._reach)
         self.row_height = self._row_height(inside)
         self._set_limits(inside)
 
-        usual = np.clip(0.3 * self.row_height, 0.3, 2.4)
+        usual = np.clip(0.3 * self.row_height, np.clip(self.row_height, 0.15, 0.3), 2.4)
         # Where tips are too close for solid lines, the deep branches are still drawn solid.
         tapered = np.minimum(usual * self.places.clade_sizes**0.25, max(usual, 1.3))
         self.linewidths = tapered if linewidth is None else np.full(tree.num_nodes, linewidth)
         # In a fan, the names of tips that end early would run into each other.
         self._label_tips(labels, self.is_fan or (bool(tips) and not self.has_room_at_tips))
         for bar in bars:
-            self._label_clade(bar, names_end)
+            self._label_clade(bar, self._rim + names_width + GAP * bool(labels))
         self._add_time_axis(time_axis if tree.has_branch_lengths else False)
 
     def _new_axes(self, is_named: bool) -> Axes:
@@ -126,14 +127,14 @@ class Canvas:
             return reach * np.radians(Fan.SWEEP) / self.tree.num_tips
         return (self._size[1] - self._header) / (self.tree.num_tips + 0.5)
 
-    def _fitting_font(self, labels: Mapping[int, str]) -> float:
+    def _fitting_font(self, labels: Mapping[int, str], reach: float) -> float:
         """Return the largest font in which labels neither touch nor crowd out the tree."""
         rows = np.sort(self.places.rows[list(labels)])
         closest = np.diff(rows).min(initial=self.tree.num_tips)
         width = widest(labels.values(), FONT_SIZE) / FONT_SIZE
         sizes = np.linspace(FONT_SIZE, 1, 81)
-        room = closest * self._row_height(self._reach - 3 * GAP - width * sizes)
-        fits = (sizes <= 0.92 * room) & (width * sizes <= 0.42 * self._reach)
+        room = closest * self._row_height(reach - width * sizes)
+        fits = (sizes <= 0.96 * room) & (width * sizes <= 0.45 * reach)
         if len(labels) < self.tree.num_tips:
             fits |= sizes <= 6  # chosen labels must be legible even if two of them touch
         return sizes[np.argmax(fits)] if fits.any() else sizes[-1]
@@ -253,32 +254,34 @@ class Canvas:
         order = np.lexsort((starts, nodes))
         order = order[nodes[order] != self.tree.root]
         nodes, starts, ends, colors = nodes[order], starts[order], ends[order], colors[order]
-        # Neighbours that look alike are joined, which keeps large figures quick and small.
         is_first = np.diff(nodes, prepend=-1) != 0
-        changes = np.diff(np.round(colors * 64), axis=0, prepend=-1).any(1)
-        runs = np.flatnonzero(is_first | changes)
-        parent, depths, rows = np.asarray(self.tree.parent), self.places.depths, self.places.rows
+        runs = np.flatnonzero(is_first | (np.diff(coarse(colors), prepend=-1) != 0))
         spans = np.column_stack([starts[runs], ends[np.append(runs[1:], len(nodes)) - 1]])
         nodes, colors, is_first = nodes[runs], colors[runs], is_first[runs]
-        lines = self.shape.points(depths[parent[nodes], None] + spans, rows[nodes, None])
+        # However late the last change, the end of a branch shows the state of its node.
+        is_last = np.roll(is_first, -1)
+        spans[is_last, 0] = np.clip(spans[is_last, 1] - self.point, 0, spans[is_last, 0])
 
-        # At a polytomy the links overlap, so the longest go underneath.
-        firsts = np.flatnonzero(is_first)
-        firsts = firsts[np.argsort(-np.abs(rows[nodes] - rows[parent[nodes]])[firsts])]
-        child, above = nodes[firsts], parent[nodes[firsts]]
-        links = self.shape.crossings(depths[above], rows[above], rows[child])
-        style: dict[str, Any] = {"capstyle": "projecting", "joinstyle": "round"}
-        style["snap"] = self.has_room_at_tips and not self.is_fan
-        for gid, paths, which in [("links", links, firsts), ("branches", list(lines), slice(None))]:
-            widths = self.linewidths[nodes[which]]
-            self.add(LineCollection(paths, colors=colors[which], lw=widths, gid=gid, **style))
+        places, widths = self.places, self.linewidths[nodes]
+        origins = places.depths[np.asarray(self.tree.parent)[nodes]]
+        lines = list(self.shape.points(origins[:, None] + spans, places.rows[nodes, None]))
+        joined = nodes[is_first]
+        links = self.shape.crossings(origins[is_first], places.joins[joined], places.rows[joined])
+        snap = self.has_room_at_tips and not self.is_fan
+        looks = colors[is_first], widths[is_first], is_first[is_first]
+        self.add(strokes(links, *looks, gid="links", snap=snap))
+        self.add(strokes(lines, colors, widths, is_last, gid="branches", snap=snap))
 
     def paint_band(self, colors: np.ndarray) -> None:
         """Show a colour for each tip in a band around the tree."""
-        rows = self.places.rows[: self.tree.num_tips, None] + [-0.5, -0.5, 0.5, 0.5]
+        colors = colors[np.argsort(self.places.rows[: self.tree.num_tips])]
+        is_new = np.diff(coarse(colors), prepend=-1) != 0
+        is_new[:: 1 + len(colors) // 360] = True  # a cell is straight, so it spans about a degree
+        edges = np.append(np.flatnonzero(is_new), len(colors)) - 0.5
+        rows = np.column_stack([edges[:-1], edges[:-1], edges[1:], edges[1:]])
         depths = self.shape.height + self.point * (2 + _BAND_WIDTH * np.array([0, 1, 1, 0]))
         cells = list(self.shape.points(depths, rows))
-        self.add(PolyCollection(cells, color=colors, linewidths=0.15, snap=False, gid="tips"))
+        self.add(PolyCollection(cells, color=colors[is_new], lw=0.15, snap=False, gid="tips"))
 
 
 def _chosen_labels(tree: Tree, tip_labels: TipLabels) -> dict[int, str]:

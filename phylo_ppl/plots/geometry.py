@@ -21,6 +21,8 @@ class Placement:
     rows: np.ndarray
     first_rows: np.ndarray
     clade_sizes: np.ndarray
+    joins: np.ndarray
+    """The row at which each branch meets its parent, or a sibling that is nearer to it."""
 
     @classmethod
     def of(cls, tree: Tree, ladderize: bool) -> "Placement":
@@ -45,7 +47,13 @@ class Placement:
             row = (low[node] + high[node]) / 2
             low[above], high[above] = min(low[above], row), max(high[above], row)
         depths = np.asarray(tree.depths) if tree.has_branch_lengths else _cladogram(links)
-        return cls(depths, np.add(low, high) / 2, first_rows, sizes)
+        rows = np.add(low, high) / 2
+
+        own, joins = rows[children], rows.copy()
+        before = np.where(is_eldest, own, np.roll(own, 1))
+        after = np.where(np.roll(is_eldest, -1), own, np.roll(own, -1))
+        joins[children] = np.clip(rows[parent[children]], before, after)
+        return cls(depths, rows, first_rows, sizes, joins)
 
 
 def _cladogram(links: list[tuple[int, int]]) -> np.ndarray:

@@ -77,9 +77,10 @@ def plot_states(
     radius: float | None = None,
     **options: Unpack[TreeOptions],
 ) -> Axes:
-    """Draw each node's most probable state as a dot whose area is its probability.
+    """Draw each ancestor's most probable state as a dot whose area is its probability.
 
-    A branch has the colour of the node below it. The parameters are those of `plot_pies`.
+    A branch has the colour of the node at its young end. The tips and the parameters are those of
+    `plot_pies`.
     """
     probabilities, palette = _read_states(tree, states, hidden, colors)
     best = palette.rgb[probabilities.argmax(1)]
@@ -91,14 +92,10 @@ def plot_states(
     canvas.paint_branches(best)
     shown = _chosen_nodes(canvas, nodes, radius)
     areas = area * probabilities.max(1)
-    if canvas.has_room_at_tips:
-        areas[: tree.num_tips] *= min(1, canvas.tip_radius / radius) ** 2
-        shown = np.append(shown, np.arange(tree.num_tips))
-    else:
-        canvas.paint_band(best[: tree.num_tips])
     x, y = canvas.node_points(shown).T
     style: dict[str, Any] = {"edgecolors": INK, "linewidths": 0.3, "zorder": 3, "gid": "states"}
     canvas.ax.scatter(x, y, areas[shown], facecolors=best[shown], clip_on=False, **style)
+    _mark_tips(canvas, probabilities, palette)
     return canvas.ax
 
 

@@ -1,0 +1,186 @@
+import base64
+import io
+import signal
+
+import numpy as np
+import pandas as pd
+import pytest
+from bs4 import BeautifulSoup
+from matplotlib.image import imread
+
+import phylo_ppl as pp
+from phylo_ppl.cli import commands, main
+from phylo_ppl.cli.options import MATCHING, SAMPLER, TREE_FILE, as_flags
+
+NEWICK = "((('<i>A':1,'=B+1':1):1,('$C$':1,_D:1):1):1,(E:2,F:2):1);"
+SOCIAL, SOLITARY = "<script>x", r"=$\alone$"
+TABLE = (
+    f"taxon,habit,diet\n<i>A,{SOCIAL},a\n=B+1,{SOCIAL},a\n$C$,{SOLITARY},b\n"
+    f"_D,{SOLITARY},b\nE,{SOCIAL},c\nG,{SOCIAL},c\n"
+)
+READ = ["--columns", "habit", "--unmatched", "prune"]
+QUICK = ["--num-samples", "40", "--num-warmup", "40", "--num-chains", "2", "--seed", "3", "--quiet"]
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("inputs")
+    (folder / "tree.nwk").write_text(NEWICK)
+    (folder / "data.csv").write_text(TABLE)
+    return [str(folder / "tree.nwk"), str(folder / "data.csv")]
+
+
+@pytest.fixture(scope="module")
+def results(files, tmp_path_factory):
+    out = tmp_path_factory.mktemp("results") / "new" / "folder"
+    model = ["--model", "mk", "--structure", "equal", "--prior", "rate=Exponential(rate=4)"]
+    output = ["--out", str(out), "--num-maps", "20", "--clade", "<b>pair=$C$,_D"]
+    assert main(["fit", *files, *READ, *model, *QUICK, *output]) == 0
+    return out
+
+
+@pytest.fixture(scope="module")
+def page(results):
+    return BeautifulSoup((results / "report.html").read_text(encoding="utf-8"), "html.parser")
+
+
+@pytest.fixture
+def no_sampling(monkeypatch):
+    monkeypatch.setattr(commands, "fit", lambda *_, **__: pytest.fail("The sampler was started."))
+
+
+def test_the_options_reach_the_fit(results, page):
+    idata = pp.load(results / "fit.nc")
+    assert (idata["posterior"]["rate"].shape, idata.attrs["seed"]) == ((2, 40), 3)
+    assert pp.inputs_of(idata)[0].num_tips == 5
+    assert pp.load_maps(results / "fit.nc").num_maps == 20
+    assert pd.read_csv(results / "tables/priors.csv").values.tolist() == [
+        ["rate", "Exponential(rate=4)"]
+    ]
+    assert "1 tip, pruned: 'F'" in page.text
+    assert "1 row, left out: 'G'" in page.text
+    assert "Do not rely" in page.select_one(".verdict").text
+
+
+def test_the_tables_and_trees_agree_with_the_saved_maps(results):
+    maps = pp.load_maps(results / "fit.nc")
+    changes = pd.read_csv(results / "tables/changes.csv", index_col=0)
+    expected = maps.changes().sel(from_state=SOCIAL, to_state=SOLITARY).mean()
+    assert changes.loc[f"{SOCIAL} → {SOLITARY}", "mean"] == pytest.approx(float(expected))
+    times = pd.read_csv(results / "tables/dwell_times.csv")
+    assert times["mean"].sum() == pytest.approx(maps.tree.length)
+    np.testing.assert_array_equal(
+        pp.read_simmap(results / "trees/maps.nex").changes().values.ravel(),
+        maps.changes().values.ravel(),
+    )
+    assert pp.read_tree(results / "trees/ancestral_states.nex") == maps.tree
+
+
+def test_the_page_stands_alone_and_links_every_file(results, page):
+    assert not page.select("script, link, iframe, object")
+    assert len(page.select("img")) == 6
+    for image in page.select("img"):
+        png = base64.b64decode(image["src"].removeprefix("data:image/png;base64,"))
+        assert imread(io.BytesIO(png)).std() > 0
+    links = {link["href"] for link in page.select("a")}
+    anchors = {"#" + heading["id"] for heading in page.select("h2")}
+    written = {p.relative_to(results).as_posix() for p in results.rglob("*") if p.is_file()}
+    assert links == anchors | written - {"report.html", "files.json"}
+
+
+def test_names_stay_text(results, page):
+    assert not page.select("i, b, script")
+    assert {SOCIAL, SOLITARY} <= {cell.text for cell in page.select("td")}
+    for path in results.glob("tables/*.csv"):
+        cells = pd.read_csv(path, header=None, dtype=str).stack().dropna()
+        assert not cells.str.startswith("=").any(), path
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--unmatched", "prune"], "--columns NAME"),
+        (["--columns", "habit"], "or use --unmatched: 'prune' keeps"),
+        ([*READ, "--classes", "3"], "mk does not take --classes"),
+        ([*READ, "--prior", "rat=Exponential(1)"], "Did you mean 'rate'"),
+        ([*READ, "--clade", "X=E,Z"], "no tip named 'Z'"),
+        ([*READ, "--num-maps", "-1"], "--num-maps -1 must be"),
+        ([*READ, "--rename-states", "nope=x"], "no state named 'nope'"),
+    ],
+)
+def test_mistakes_are_refused_before_sampling(
+    files, tmp_path, capsys, no_sampling, options, message
+):
+    assert main(["fit", *files, "--model", "mk", "--out", str(tmp_path / "out"), *options]) == 1
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+def test_earlier_results_are_refused_before_sampling(files, results, capsys, no_sampling):
+    assert main(["fit", *files, *READ, "--model", "mk", "--out", str(results)]) == 1
+    assert "with --overwrite." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "prior", ["rate", "rate=Nope(1)", "rate=Exponential(-1)", "rate=Exponential(len('a'))"]
+)
+def test_a_prior_is_a_distribution_of_plain_numbers(files, tmp_path, capsys, prior):
+    with pytest.raises(SystemExit):
+        main(["fit", *files, "--model", "mk", "--out", str(tmp_path), "--prior", prior])
+    assert "cannot read" in capsys.readouterr().err
+
+
+def test_a_request_to_stop_leaves_no_file(files, results, tmp_path, monkeypatch):
+    monkeypatch.setattr(commands, "fit", lambda *_, **__: pp.load(results / "fit.nc"))
+    monkeypatch.setattr(pp.plots, "plot_rates", lambda _: signal.raise_signal(signal.SIGTERM))
+    model = ["--model", "mk", "--structure", "equal"]
+    assert main(["fit", *files, *READ, *model, "--out", str(tmp_path)]) == 130
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_draws_survive_a_report_that_fails(files, results, tmp_path, monkeypatch, capsys):
+    def fail(*_, **__):
+        raise OSError("No room.")
+
+    monkeypatch.setattr(commands, "fit", lambda *_, **__: pp.load(results / "fit.nc"))
+    monkeypatch.setattr(commands, "write_report", fail)
+    assert main(["fit", *files, *READ, "--model", "mk", "--out", str(tmp_path)]) == 1
+    (rescued,) = tmp_path.iterdir()
+    assert str(rescued) in capsys.readouterr().err
+    assert pp.load(rescued).attrs["seed"] == 3
+
+
+def test_the_demo_converges_and_takes_a_new_folder(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "phylo-ppl-demo").mkdir()
+    assert main(["demo", "--quiet"]) == 0
+    assert capsys.readouterr().out.startswith("The fit converged")
+    assert "simulated" in (tmp_path / "phylo-ppl-demo-2/report.html").read_text(encoding="utf-8")
+    assert (tmp_path / "phylo-ppl-demo-2/figures/rate_classes.pdf").exists()
+
+
+def test_check_lists_what_was_read_and_fails_on_a_problem(files, capsys):
+    assert main(["check", files[0]]) == 0
+    assert "No problems." in capsys.readouterr().out
+    assert main(["check", *files, "--columns", "diet"]) == 1
+    printed = capsys.readouterr().out
+    assert all(part in printed for part in ["6 tips", "diet: a (2)", "'G'", "use --unmatched:"])
+
+
+def test_a_missing_file_is_named(tmp_path, capsys):
+    assert main(["fit", str(tmp_path / "no.nwk"), "x", "--model", "mk", "--out", "out"]) == 1
+    assert "no.nwk: No such file" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("message", "rewritten"),
+    [
+        ("Raise num_samples.", "Raise --num-samples."),
+        ("Use read_tree(path, rooted=True) or", "Use --rooted or"),
+        ("match(tree, data, unmatched='prune')", "--unmatched 'prune'"),
+        ("Choose one with index=0 (or", "Choose one with --index 0 (or"),
+        ("The index of 'num_samples' in a/seed=1.csv", None),
+    ],
+)
+def test_messages_name_options_instead_of_keywords(message, rewritten):
+    assert as_flags(message, [*SAMPLER, *TREE_FILE, *MATCHING]) == (rewritten or message)

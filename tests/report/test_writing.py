@@ -1,0 +1,86 @@
+"""Reports of made-up draws, so that no sampler is compiled."""
+
+import matplotlib.pyplot as plt
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+import pytest
+import xarray as xr
+from bs4 import BeautifulSoup
+
+import phylo_ppl as pp
+from phylo_ppl.inference.storage import input_groups
+from phylo_ppl.report import Caution, Heading, Table
+
+plt.switch_backend("agg")
+
+TREE = pp.Tree.from_newick("((A:1,B:1):1,(C:1,D:1):1);")
+RATES = np.random.default_rng(1).lognormal(-1, 0.3, (4, 500))
+
+
+def own_model(tree, data):
+    numpyro.sample("rate", dist.Exponential(1.0))
+
+
+def made_up_fit(rates, data=None):
+    dims, none = ("chain", "draw"), np.zeros(rates.shape, bool)
+    versions = {f"{name}_version": "1" for name in ("phylo_ppl", "numpyro", "jax")}
+    made = {"created_at": "2000-01-01", "model": "own_model", "sampler": "NUTS", "seed": 1}
+    stats = {"diverging": none, "reached_max_treedepth": none, "n_steps": ~none}
+    groups = {
+        "/": xr.Dataset(attrs=made | versions | {"num_warmup": 0, "seconds": 1.0}),
+        "posterior": xr.Dataset({"rate": (dims, rates)}),
+        "sample_stats": xr.Dataset({name: (dims, value) for name, value in stats.items()}),
+    }
+    return xr.DataTree.from_dict(groups | input_groups(TREE, data))
+
+
+def page(report):
+    return BeautifulSoup(report.path.read_text(encoding="utf-8"), "html.parser")
+
+
+def test_a_users_model_gets_its_source_its_estimates_and_a_verdict(tmp_path):
+    report = pp.write_report(own_model, made_up_fit(RATES), tmp_path)
+    assert report.cautions == []
+    assert "converged" in page(report).select_one(".verdict.good").text
+    assert 'numpyro.sample("rate", dist.Exponential(1.0))' in page(report).text
+    row = pd.read_csv(tmp_path / "tables/estimates.csv", index_col=0).loc["rate"]
+    np.testing.assert_allclose(row, [*np.quantile(RATES, [0.5, 0.025, 0.975]), RATES.mean()])
+    assert plt.get_fignums() == []
+
+
+def test_chains_that_disagree_head_the_page(tmp_path):
+    report = pp.write_report(own_model, made_up_fit(RATES * [[1], [1], [1], [5]]), tmp_path)
+    assert "The chains disagree about 'rate'" in page(report).select_one(".verdict.bad").text
+
+
+def test_sections_can_be_added_and_one_that_refuses_does_not_lose_the_rest(tmp_path):
+    def refuses(run):
+        yield Heading("Refuses")
+        raise pp.DataError("Too many.")
+
+    def long_table(run):
+        yield Heading("Long")
+        yield Caution(f"Only {run.tree.num_tips} tips.")
+        yield Table("long", pd.DataFrame({"number": range(100)}), "Numbers.")
+
+    sections = [refuses, long_table]
+    report = pp.write_report(own_model, made_up_fit(RATES), tmp_path, sections=sections)
+    assert report.cautions == ["A part of this report could not be made. Too many.", "Only 4 tips."]
+    assert "The first 40 of 100 rows" in page(report).text
+    assert len(pd.read_csv(tmp_path / "tables/long.csv")) == 100
+
+
+@pytest.mark.parametrize("num_maps", [0, 8])
+def test_each_of_several_characters_gets_its_own_files(tmp_path, num_maps):
+    table = pd.DataFrame({"a/b": list("xxyy"), "c": list("yyyx")}, index=list("ABCD"))
+    idata = made_up_fit(RATES, pp.Characters.from_pandas(table))
+    model, options = pp.models.mk("equal"), {"num_maps": num_maps, "progress_bar": False}
+    assert pp.write_report(model, idata, tmp_path, **options).cautions == []
+    assert (tmp_path / "figures/ancestral_states_2.pdf").exists()
+    if num_maps:
+        second = pp.read_simmap(tmp_path / "trees/maps_2.nex").node_states()
+        assert second.sel(state="y").values[:4].tolist() == [1, 1, 1, 0]
+    else:
+        assert not list(tmp_path.rglob("maps*"))
