@@ -13,7 +13,7 @@ from phylo_ppl.data.errors import count, excerpt
 from phylo_ppl.data.traits import column_named, require_independent, tip_values
 from phylo_ppl.distributions import BrownianMotion
 from phylo_ppl.distributions.normal import require_distinct_tips
-from phylo_ppl.kernels import diffusion
+from phylo_ppl.kernels import diffusion, gaussian
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +87,7 @@ def independent_contrasts(tree: Tree, traits: pd.DataFrame | pd.Series) -> Contr
     # So that a constant trait has contrasts of exactly 0.
     centred = np.where(is_complete, (values - values[is_complete.argmax()]).T, np.nan)
     contrasts, variances, _ = map(np.asarray, diffusion.contrasts(process, centred[..., None]))
-    rows = np.flatnonzero(variances[0])
+    rows = np.flatnonzero(variances[0] < gaussian.vague() ** 0.75)
     rows = rows[np.argsort(tree.parent[rows], kind="stable")]
     nodes = pd.Index(tree.parent[rows], name="node")
     return Contrasts(

@@ -152,16 +152,15 @@ def tip_log_densities(process: Diffusion, values: Array) -> Array:
 def contrasts(process: Diffusion, values: Array) -> tuple[Array, Array, Array]:
     """Return the standardized `gaussian.innovations` of one trait, their variances, and log det.
 
-    The first two have axes (..., nodes - 1), and are 0 where a node adds no contrast.
+    The first two have axes (..., nodes - 1), and a node that adds no contrast has one too small
+    to matter, with a vague variance.
     """
 
     def standardized(process: Diffusion, values: Array) -> tuple[Array, Array, Array]:
         steps, tips = steps_of(process), _beliefs(process, values)
         variance, gap, log_determinant = gaussian.innovations(process.parent, steps, tips)
         variance, gap = variance[:, 0, 0], gap[:, 0, 0]
-        is_vague = variance > gaussian.vague() ** 0.75
-        contrast = jnp.where(is_vague, 0.0, gap * lax.rsqrt(variance))
-        return contrast, jnp.where(is_vague, 0.0, variance), log_determinant
+        return gap * lax.rsqrt(variance), variance, log_determinant
 
     return map_batch(standardized, process, values)
 
