@@ -11,7 +11,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 from numpyro import handlers
 from numpyro.distributions import biject_to
-from numpyro.infer import init_to_median
+from numpyro.infer import init_to_median, init_to_uniform
 from numpyro.infer.util import potential_energy
 from numpyro.primitives import Messenger
 
@@ -99,6 +99,9 @@ class Target:
                 return None
             if given and site["name"] in given:
                 return jnp.broadcast_to(given[site["name"]], site["fn"].shape())
+            if site["infer"].get("starts_near_zero"):
+                # Its unconstrained scale is centred on the data, which a vague prior is not.
+                return init_to_uniform(site, radius=6 / num_samples)
             return init_to_median(site, num_samples=3) if site["name"] in self.shapes else None
 
         model = handlers.substitute(handlers.seed(self.model, key), substitute_fn=value)

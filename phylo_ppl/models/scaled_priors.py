@@ -114,7 +114,9 @@ class TraitModel(Model):
             unused.discard(site)
             label_axes(site, **axes)
             shape = tuple(map(len, axes.values()))
-            return numpyro.sample(site, self._scaled_prior(site, tree, scale, shape))
+            prior = self._scaled_prior(site, tree, scale, shape)
+            infer = {"starts_near_zero": isinstance(prior, _InOwnUnits)}
+            return numpyro.sample(site, prior, infer=infer)
 
         self.body(tree, data, sample)
         for site in unused:

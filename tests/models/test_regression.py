@@ -160,7 +160,7 @@ def test_contrasts_and_signal_name_a_bad_column():
 
 
 def test_signal_against_every_permutation_and_a_grid_of_lambdas():
-    tree = pp.Tree.from_newick("(((A:1,B:2):3,C:2):1,(D:1,E:1,F:0.5):2,G:1);")
+    tree = pp.Tree.from_newick("[&R](((A:1,B:2):3,C:2):1,(D:1,E:1,F:0.5):2,G:1);")
     values = np.array([1.0, 1.4, 2.5, 3.0, 4.1, 3.6])
     shared = dense.shared_history(tree)[:6, :6]
 
