@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 from urllib.parse import quote
 
@@ -11,9 +12,10 @@ from numpy.typing import ArrayLike
 
 from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.labelling import Hidden
+from phylo_ppl.data.newick import format_newick
 from phylo_ppl.io.files import FilePath, write_text
-from phylo_ppl.io.writers import format_nexus_trees
 from phylo_ppl.maps.summaries import StochasticMaps
+from phylo_ppl.maps.translated import tip_numbers, translated_nexus
 
 # Readers split annotations at these even inside quotes.
 _UNSAFE = re.compile(r"""[\x00-\x1f%"'\\\[\]{},=:;]""")
@@ -26,7 +28,9 @@ def write_annotated_tree(
     *,
     hidden: Hidden = "show",
 ) -> None:
-    """Save a tree with values on its nodes, as NEXUS for FigTree, ggtree and IcyTree.
+    """Save a tree with values on its nodes, as NEXUS for FigTree and ggtree.
+
+    Labels on internal nodes become the annotation `node_label`. The tree's comments are left out.
 
     Parameters
     ----------
@@ -46,7 +50,7 @@ def write_annotated_tree(
     >>> path = getfixture("tmp_path") / "rates.nex"
     >>> write_annotated_tree(Tree.from_newick("(A:1,B:1);"), path, {"rate": [0.5, 2, np.nan]})
     >>> path.read_text().splitlines()[-2].strip()
-    'TREE tree_1 = [&R] (A[&rate=0.5]:1.0,B[&rate=2.0]:1.0);'
+    'TREE tree_1 = [&R] (1[&rate=0.5]:1.0,2[&rate=2.0]:1.0);'
     """
     named: dict[str, Any] = {}
     if isinstance(tree, StochasticMaps):
@@ -57,15 +61,21 @@ def write_annotated_tree(
     if isinstance(annotations, xr.DataArray):
         name = "state" if "state" in annotations.dims else annotations.name or "value"
         annotations = {str(name): annotations}
+    # ggtree finds nodes by their labels, and mixes them up if support values repeat.
+    named["node_label"] = [None] * tree.num_tips + [
+        label or None for label in tree.node_labels[tree.num_tips :]
+    ]
     pairs: list[list[str]] = [[] for _ in range(tree.num_nodes)]
     for name, values in (named | dict(annotations or {})).items():
         for suffix, texts in _columns(_by_node(tree, name, values)):
             key = _escaped(name).replace(" ", "_") + suffix
             for own, text in zip(pairs, texts, strict=True):
                 own += [f"{key}={text}"] if text else []
-    newick = tree.to_newick(comments=[f"[&{','.join(own)}]" if own else "" for own in pairs])
-    newick = newick if newick.startswith("[") or not tree.is_rooted else f"[&R] {newick}"
-    write_text(path, format_nexus_trees(tree.tip_names, [newick], [tree.name]))
+    comments = [f"[&{','.join(own)}]" if own else "" for own in pairs]
+    labels = tip_numbers(tree.num_tips) + [""] * (tree.num_nodes - tree.num_tips)
+    nodes = replace(tree.to_nodes(), labels=labels, comments=comments, branch_fields=None)
+    newick = format_newick(replace(nodes, rooted=None), tree.preorder)
+    write_text(path, translated_nexus("TREES", tree.tip_names, [newick]))
 
 
 def _by_node(tree: Tree, name: str, values: Any) -> xr.DataArray:

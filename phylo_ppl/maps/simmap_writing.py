@@ -14,9 +14,10 @@ from phylo_ppl.data.labelling import Hidden, StateSpace
 from phylo_ppl.data.newick import format_newick
 from phylo_ppl.data.nodes import NodeTable
 from phylo_ppl.io.files import FilePath, write_text
-from phylo_ppl.io.writers import nexus_heading, wants_nexus
+from phylo_ppl.io.writers import wants_nexus
 from phylo_ppl.maps.legend import Legend, as_words
 from phylo_ppl.maps.summaries import StochasticMaps
+from phylo_ppl.maps.translated import tip_numbers, translated_nexus
 
 type Format = Literal["newick", "nexus"] | None
 
@@ -135,16 +136,12 @@ def _write(
     path: FilePath, format: Format, tree: Tree, space: StateSpace, histories: Iterable[list[str]]
 ) -> None:
     legend, taxa = Legend.of(space, tree.tip_names), as_words(tree.tip_names)
-    if not wants_nexus(path, format):
+    if wants_nexus(path, format):
+        newicks = _newicks(tree, tip_numbers(tree.num_tips), histories)
+        write_text(path, translated_nexus("SMPTREES", taxa, newicks, str(legend)))
+    else:
         lines = (newick + "\n" for newick in _newicks(tree, taxa, histories))
-        write_text(path, chain([f"{legend}" if legend.changes_a_name else ""], lines))
-        return
-    numbers = [str(number + 1) for number in range(tree.num_tips)]
-    pairs = ",\n".join(f"    {n} {taxon}" for n, taxon in zip(numbers, taxa, strict=True))
-    heading = f"{nexus_heading(taxa)}\n{legend}\nBEGIN SMPTREES;\n  TRANSLATE\n{pairs}\n  ;\n"
-    newicks = enumerate(_newicks(tree, numbers, histories), 1)
-    lines = (f"  TREE map_{number} = [&R] {newick}\n" for number, newick in newicks)
-    write_text(path, chain([heading], lines, ["END;\n"]))
+        write_text(path, chain([str(legend) if legend.changes_a_name else ""], lines))
 
 
 def _newicks(tree: Tree, tips: list[str], histories: Iterable[list[str]]) -> Iterator[str]:

@@ -165,6 +165,7 @@ def test_an_annotated_tree_holds_the_summaries(maps, tmp_path):
     pp.write_annotated_tree(maps, tmp_path / "tree.nex", extra)
     tree = pp.read_tree(tmp_path / "tree.nex")
     assert tree == maps.tree
+    assert tree.annotations[tree.mrca("A", "D")]["node_label"] == "95"
     for node, found in enumerate(tree.annotations):
         shares = maps.node_states()[node]
         assert found["state.set"] == tuple(maps.space.names)
