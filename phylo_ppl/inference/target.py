@@ -101,7 +101,7 @@ class Target:
                 return jnp.broadcast_to(given[site["name"]], site["fn"].shape())
             if site["infer"].get("starts_near_zero"):
                 # Its unconstrained scale is centred on the data, which a vague prior is not.
-                return init_to_uniform(site, radius=6 / num_samples)
+                return init_to_uniform(site)
             return init_to_median(site, num_samples=3) if site["name"] in self.shapes else None
 
         model = handlers.substitute(handlers.seed(self.model, key), substitute_fn=value)
