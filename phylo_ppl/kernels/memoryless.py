@@ -44,5 +44,5 @@ def _tangents(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tu
     by_rates = jnp.stack([exposure, times * stay, moment]).T @ jnp.stack(
         [jnp.tile(inflow_tangent, size), -rate_tangent * identity, -rate_tangent * rows]
     )
-    by_times = (stay * time_tangents)[:, None] * (rows - rate * identity)
+    by_times = (stay * time_tangents)[:, None] @ (rows - rate * identity)[None]
     return _assemble(inflow, stay, exposure), (by_rates + by_times).reshape(-1, size, size)

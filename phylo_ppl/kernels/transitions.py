@@ -2,14 +2,18 @@
 
 Uniformization writes the matrix as a Poisson mixture of the powers of one stochastic matrix.
 All terms are positive, so tiny probabilities keep their relative accuracy, and all branches
-share the powers, so the series is one matrix product. A branch too long for the series is halved
-until it fits and its matrix is squared back, which only that branch pays for.
+share the powers, so the series is one matrix product.
+
+A branch too long for the series is cut into whole strides, whose matrix comes from a shared table,
+and a remainder. One too long for the table is first halved until it fits, and its matrix is
+squared back. Only those branches pay for either.
 """
 
 import functools
 import itertools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -65,71 +69,134 @@ def transition_matrices(rates: Array, times: Array) -> Array:
 
 class _Series(NamedTuple):
     clock: Array
-    jumps: Array
     powers: Array
-    """``(reach x jumps) ** n / n!``, with axes (terms, from, to)."""
+    """The powers of the matrix of jumps, with axes (terms, from, to)."""
     weights: Array
-    """``exp(-ticks) (ticks / reach) ** n`` for the halved branches, with axes (terms, branches)."""
+    """The Poisson probabilities of each branch's remainder, with axes (terms, branches)."""
+    strides: Array
     halvings: Array
-    long_branches: Array
-    num_long: Array
+    most_strides: Array
+
+    def remainder(self, branch: Array) -> Array:
+        return _mix(read(self.weights, branch, axis=1), self.powers)
 
 
 @functools.cache
-def _series_size(num_states: int) -> tuple[float, int]:
-    """Return the most ticks that the series may expect, and the terms that this takes."""
-    # Squaring costs more against one term as the matrix grows, so large ones get long series.
-    reach = 1.0 if num_states <= 4 else 2.0 if num_states <= 6 else 4.0 if num_states <= 16 else 8.0
+def _stride(num_states: int) -> tuple[float, np.ndarray]:
+    """Return the most ticks that the series may expect, and the weights of its terms there."""
+    # A product costs more against one term as the matrix grows, so large ones get long series.
+    ticks = 1.0 if num_states <= 4 else 2.0 if num_states <= 6 else 4.0 if num_states <= 16 else 8.0
+
+    def term(order: int) -> float:
+        return ticks**order / math.factorial(order)
 
     def terms_until(error: float) -> int:
-        return next(n for n in itertools.count(1) if reach**n / math.factorial(n) < error)
+        return next(order for order in itertools.count(1) if term(order) < error)
 
     # The second bound keeps 11 digits of an entry that takes `states - 1` jumps to reach.
-    return reach, max(terms_until(2e-16 * math.exp(reach)), terms_until(1e-11) + num_states - 1)
+    num_terms = max(terms_until(2e-16 * math.exp(ticks)), terms_until(1e-11) + num_states - 1)
+    return ticks, math.exp(-ticks) * np.array([term(order) for order in range(num_terms)])
+
+
+def _mix(weights: Array | np.ndarray, powers: Array) -> Array:
+    mixed = weights.T @ powers.reshape(len(powers), -1)
+    return mixed.reshape(*weights.shape[1:], *powers.shape[1:])
+
+
+def _powers(matrix: Array, room: int, highest: Array | int) -> Array:
+    def extend(order: Array, powers: Array) -> Array:
+        return write(powers, order + 1, matmul(read(powers, order), matrix))
+
+    identities = jnp.broadcast_to(jnp.eye(len(matrix)), (room, *matrix.shape))
+    return lax.fori_loop(0, highest, extend, identities)
+
+
+@stage
+def _powers_cotangent(powers: Array, cotangents: Array, highest: Array | int) -> Array:
+    def retract(step: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        (later, total), order = state, highest - step
+        current = read(cotangents, order) + later
+        return matmul(current, transposed), total + matmul(read(powers, order - 1).T, current)
+
+    transposed, zeros = powers[1].T, jnp.zeros_like(powers[1])
+    return lax.fori_loop(0, highest, retract, (zeros, zeros))[1]
 
 
 @stage
 def _expand(generator: Array, times: Array) -> _Series:
     clock, jumps = uniformize(generator)
-    reach, num_terms = _series_size(len(jumps))
-    halvings = jnp.maximum(binary_exponent(lax.stop_gradient(clock * times / reach)) + 1, 0)
-    # Weights and powers are scaled by `reach`, so that neither leaves the range of a float.
-    ticks = clock * times * power_of_two(-halvings)
-    share = ticks / reach
+    stride, stride_weights = _stride(len(jumps))
+    table_bits = _table_bits(len(times))
+    spans = clock * times / stride
+    halvings = jnp.maximum(binary_exponent(lax.stop_gradient(spans)) + 1 - table_bits, 0)
+    spans *= power_of_two(-halvings)
+    strides = jnp.floor(spans)
+    ticks = (spans - strides) * stride
+    strides = strides.astype(jnp.int32).clip(0, 2**table_bits - 1)
+    orders = np.arange(1.0, len(stride_weights) + 1)
+    weights = lax.scan(lambda w, factor: (w * ticks * factor, w), jnp.exp(-ticks), 1 / orders)[1]
+    powers = _powers(jumps, len(orders), len(orders) - 1)
+    return _Series(clock, powers, weights, strides, halvings, strides.max())
 
-    def next_term(term: tuple[Array, Array], order: Any) -> tuple[Any, tuple[Array, Array]]:
-        power, weight = term
-        return (matmul(power, jumps) * (reach / order), weight * share), term
 
-    first = jnp.eye(len(jumps)), jnp.exp(-ticks)
-    powers, weights = lax.scan(next_term, first, np.arange(1.0, num_terms + 1))[1]
-    return _Series(clock, jumps, powers, weights, halvings, *compact(halvings > 0))
+def _table_bits(num_branches: int) -> int:
+    # A longer table would cost more than the squarings that it saves.
+    return min(max(num_branches.bit_length() - 3, 1), 8)
+
+
+@stage
+def _table(series: _Series) -> Array:
+    """Return the matrix of each number of strides, up to the most that a branch has."""
+    one = _mix(_stride(series.powers.shape[1])[1], series.powers)
+    return _rows_to_one(_powers(one, 2 ** _table_bits(len(series.strides)), series.most_strides))
+
+
+def _rows_to_one(matrices: Array) -> Array:
+    return matrices / matrices.sum(-1, keepdims=True)
 
 
 def _squared(step: Array, matrix: Array) -> Array:
     # Each squaring doubles the rounding error of the row sums, so now and then it is taken out.
-    product = matmul(matrix, matrix)
-    return lax.cond(step & 7 == 7, lambda m: m / m.sum(1, keepdims=True), lambda m: m, product)
+    return lax.cond(step & 7 == 7, _rows_to_one, lambda same: same, matmul(matrix, matrix))
+
+
+def _where_positive[T](counts: Array, update: Callable[[Array, T], T], state: T) -> T:
+    branches, count = stage(compact)(counts > 0)
+    return lax.fori_loop(0, count, lambda place, state: update(read(branches, place), state), state)
+
+
+def _remainders(series: _Series) -> Array:
+    return _mix(series.weights, series.powers)
+
+
+def _with_long_branches(series: _Series) -> Array:
+    table = _table(series)
+
+    def extend(branch: Array, matrices: Array) -> Array:
+        strides = read(table, read(series.strides, branch))
+        return write(matrices, branch, matmul(strides, read(matrices, branch)))
+
+    def square(branch: Array, matrices: Array) -> Array:
+        matrix = lax.fori_loop(0, read(series.halvings, branch), _squared, read(matrices, branch))
+        return write(matrices, branch, matrix)
+
+    matrices = _where_positive(series.strides, extend, _remainders(series))
+    return _where_positive(series.halvings, square, matrices)
 
 
 @one_at_a_time
 def _forward(generator: Array, times: Array) -> tuple[Array, _Series]:
     series = _expand(generator, times)
-
-    def square(position: Array, matrices: Array) -> Array:
-        branch = read(series.long_branches, position)
-        matrix = lax.fori_loop(0, read(series.halvings, branch), _squared, read(matrices, branch))
-        return write(matrices, branch, matrix)
-
-    short = series.weights.T @ series.powers.reshape(len(series.powers), -1)
-    return lax.fori_loop(0, series.num_long, square, short.reshape(-1, *generator.shape)), series
+    return lax.cond(series.most_strides > 0, _with_long_branches, _remainders, series), series
 
 
-@one_at_a_time
-@stage
-def _generator_cotangent(series: _Series, cotangents: Array) -> Array:
-    powers = series.powers.reshape(len(series.powers), -1)
-    reach = _series_size(len(series.jumps))[0]
+def _undo_remainders(series: _Series, cotangents: Array) -> Array:
+    """Return the cotangents of the series' powers."""
+    return _mix(series.weights.T, cotangents)
+
+
+def _undo_with_long_branches(series: _Series, cotangents: Array) -> Array:
+    table = _table(series)
 
     # The derivatives of the squarings commute, so they can be applied in the order of the
     # squarings themselves, and no intermediate matrix has to be stored.
@@ -137,27 +204,32 @@ def _generator_cotangent(series: _Series, cotangents: Array) -> Array:
         matrix, transposed = state
         return _squared(step, matrix), matmul(matrix, transposed) + matmul(transposed, matrix)
 
-    def unsquare(position: Array, cotangents: Array) -> Array:
-        branch = read(series.long_branches, position)
-        weights = read(series.weights, branch, axis=1)
-        state = (weights @ powers).reshape(series.jumps.shape), read(cotangents, branch).T
+    def unsquare(branch: Array, cotangents: Array) -> Array:
+        matrix = matmul(read(table, read(series.strides, branch)), series.remainder(branch))
+        state = matrix, read(cotangents, branch).T
         _, transposed = lax.fori_loop(0, read(series.halvings, branch), double, state)
         return write(cotangents, branch, transposed.T)
 
-    def previous_term(state: tuple[Array, Array], term: Any) -> tuple[tuple[Array, Array], None]:
-        (later, total), (own, previous_power, order) = state, term
-        current = (own + later) * (reach / order)
-        return (matmul(current, series.jumps.T), total + matmul(previous_power.T, current)), None
+    def shorten(branch: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        cotangents, of_table = state
+        own, row = read(cotangents, branch), read(series.strides, branch)
+        added = read(of_table, row) + matmul(own, series.remainder(branch).T)
+        of_remainder = matmul(read(table, row).T, own)
+        return write(cotangents, branch, of_remainder), write(of_table, row, added)
 
-    cotangents = lax.fori_loop(0, series.num_long, unsquare, cotangents)
-    of_powers = series.weights @ cotangents.reshape(len(cotangents), -1)
-    terms = (
-        of_powers.reshape(series.powers.shape)[1:],
-        series.powers[:-1],
-        np.arange(1.0, len(powers)),
+    state = _where_positive(series.halvings, unsquare, cotangents), jnp.zeros_like(table)
+    cotangents, of_table = _where_positive(series.strides, shorten, state)
+    of_stride = _powers_cotangent(table, of_table, series.most_strides)
+    stride_weights = _stride(len(of_stride))[1]
+    return _undo_remainders(series, cotangents) + stride_weights[:, None, None] * of_stride
+
+
+@one_at_a_time
+def _generator_cotangent(series: _Series, cotangents: Array) -> Array:
+    of_powers = lax.cond(
+        series.most_strides > 0, _undo_with_long_branches, _undo_remainders, series, cotangents
     )
-    zeros = jnp.zeros_like(series.jumps)
-    return lax.scan(previous_term, (zeros, zeros), terms, reverse=True)[0][1] / series.clock
+    return _powers_cotangent(series.powers, of_powers, len(of_powers) - 1) / series.clock
 
 
 @jax.custom_vjp
@@ -173,8 +245,10 @@ def _exponentials_and_residuals(generator: Array, times: Array) -> tuple[Array, 
 
 def _exponentials_cotangents(residuals: tuple, cotangents: Array) -> tuple[Array, Array]:
     generator, matrices, series = residuals
-    slopes = (matrices.reshape(-1, len(generator)) @ generator).reshape(matrices.shape)
-    return _generator_cotangent(series, cotangents), (slopes * cotangents).sum((1, 2))
+    of_times = lax.map(
+        lambda pair: (matmul(pair[0], generator) * pair[1]).sum(), (matrices, cotangents)
+    )
+    return _generator_cotangent(series, cotangents), of_times
 
 
 exponentials.defvjp(_exponentials_and_residuals, _exponentials_cotangents)

@@ -73,6 +73,18 @@ def test_gradients(rates):
         assert not np.diag(of_rates).any()
 
 
+def test_many_branches_share_a_table_and_get_the_same_results():
+    rates = MATRICES["stiff"]
+    weights = np.random.default_rng(0).random((len(TIMES), 4, 4))
+    many = np.tile(TIMES, 128)
+    found = np.asarray(transition_matrices(rates, many))[-len(TIMES) :]
+    np.testing.assert_allclose(found, transition_matrices(rates, TIMES), rtol=1e-10)
+    for position in range(len(TIMES)):
+        one_branch = (np.arange(len(TIMES)) == position)[:, None, None] * weights
+        found = gradients(rates, many, np.tile(one_branch, (128, 1, 1)) / 128)[0]
+        np.testing.assert_allclose(found, gradients(rates, TIMES, one_branch)[0], rtol=1e-7)
+
+
 @pytest.mark.parametrize("unit", [1e-30, 1e30])
 def test_the_unit_of_time_does_not_matter(unit):
     rates = MATRICES["stiff"]
