@@ -36,7 +36,7 @@ def fit(
     num_chains: int = 4,
     seed: int | None = None,
     progress_bar: bool = True,
-    target_accept_prob: float = 0.8,
+    target_accept_prob: float | None = None,
     max_tree_depth: int = 10,
     dense_mass: bool | None = None,
     init_values: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
@@ -61,6 +61,7 @@ def fit(
     progress_bar : bool
     target_accept_prob, max_tree_depth, dense_mass
         As for `numpyro.infer.NUTS`. The mass matrix is dense by default up to 20 parameters.
+        The target is 0.8, unless a ready-made model asks for more.
     init_values : dict or list of dict, optional
         The first values of any sites, for all chains or for each. By default they are dispersed
         as the prior is.
@@ -84,6 +85,8 @@ def fit(
         ("max_tree_depth", max_tree_depth, 1),
     ]:
         check_count(name, value, least)
+    if target_accept_prob is None:
+        target_accept_prob = float(getattr(model, "target_accept_prob", None) or 0.8)
     if not 0 < target_accept_prob < 1:
         raise DataError(f"target_accept_prob={target_accept_prob!r} must lie between 0 and 1.")
     seed = chosen_seed(seed)

@@ -1,6 +1,7 @@
 """Models of one discrete character, or of several that share their rates."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
@@ -105,7 +106,7 @@ def hidden_rates(
     def body(tree: Tree, data: Characters, sample: Sampler) -> None:
         states = _states(data)
         index = _index(structure, states)
-        if np.array_equal(index, [[0, 1], [2, 0]]):
+        if _is_gain_and_loss(index):
             free = jnp.stack([class_rates("rate_gain", sample), class_rates("rate_loss", sample)])
         else:
             free = class_rates("rate", sample, transition=_transitions(index, states))
@@ -119,12 +120,28 @@ def hidden_rates(
         )
         numpyro.sample("trait", chain, obs=data.tips(tree))
 
-    defaults: dict[str, Default] = {}
-    for site in ("rate_gain", "rate_loss", "rate"):
-        defaults |= {f"{site}_median": RATE, f"{site}_sd": SPREAD}
-    defaults |= {"switch_slow_fast": RATE, "switch_fast_slow": RATE} | _root_prior(root)
+    defaults = {"switch_slow_fast": RATE, "switch_fast_slow": RATE} | _root_prior(root)
+    for site, when in _rate_sites(structure).items():
+        defaults[f"{site}_median"] = replace(RATE, when=when)
+        defaults[f"{site}_sd"] = replace(SPREAD, when=when)
     options = f"structure={_text(structure)}, switching={switching!r}, root={_text(root)}"
-    return Model(f"hidden_rates(classes={classes}, {options})", body, defaults, dict(priors or {}))
+    title, replaced = f"hidden_rates(classes={classes}, {options})", dict(priors or {})
+    # The wide default spread reaches walls, where the data rule out a class that fast.
+    is_wide = not any(site.endswith("_sd") for site in replaced)
+    return Model(title, body, defaults, replaced, target_accept_prob=0.95 if is_wide else None)
+
+
+def _is_gain_and_loss(index: np.ndarray) -> bool:
+    return np.array_equal(index, [[0, 1], [2, 0]])
+
+
+def _rate_sites(structure: str | ArrayLike) -> dict[str, str]:
+    """Return the sites that the class rates may have, each with the data that have it."""
+    named = isinstance(structure, str)
+    if not _is_gain_and_loss(_index(structure, "01") if named else rates.checked_index(structure)):
+        return {"rate": ""}
+    binary = dict.fromkeys(["rate_gain", "rate_loss"], "with two states" if named else "")
+    return binary | ({"rate": "with more states"} if named else {})
 
 
 def _class_names(count: int) -> tuple[str, ...]:

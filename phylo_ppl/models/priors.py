@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
 import jax.numpy as jnp
@@ -37,13 +38,26 @@ class Default:
     build: Callable[[Tree, int], dist.Distribution]
     text: str
     is_rate: bool = True
+    when: str = ""
+    """Which data have the site, if not all do."""
+
+
+class Exponential(dist.Exponential):
+    """An exponential distribution that NUTS explores on a linear scale, except near 0.
+
+    The data often fix only one class's rate, ``log median + z sd``. That ridge is straight in sd;
+    in log sd it bends ever more sharply, and the sampler diverges.
+    """
+
+    support = dist.constraints.softplus_positive
 
 
 RATE = Default(
     lambda tree, _: dist.LogNormal(jnp.log(rate_scale(tree)), math.log(10)),
     "LogNormal(median = sqrt(branches) / tree length, sd = ln 10)",
 )
-SPREAD = Default(lambda *_: dist.HalfCauchy(1.0), "HalfCauchy(scale = 1)")
+# On the log scale, so the ratio of two classes' rates has a power-law tail.
+SPREAD = Default(lambda *_: Exponential(0.5), "Exponential(mean = 2)")
 FREQUENCIES = Default(lambda _, size: dist.Dirichlet(np.ones(size)), "flat Dirichlet", False)
 
 
@@ -55,6 +69,8 @@ class Model:
     body: Callable[[Tree, Characters, Sampler], None]
     defaults: Mapping[str, Default]
     replaced: Mapping[str, Prior]
+    target_accept_prob: float | None = field(default=None, kw_only=True)
+    """What `fit` aims for by default, where the usual steps would diverge."""
 
     def __post_init__(self) -> None:
         for site, prior in self.replaced.items():
@@ -125,13 +141,16 @@ class Model:
 
     def __repr__(self) -> str:
         lines = [self.title]
-        for site, default in self.defaults.items():
-            prior = self.replaced.get(site)
-            if isinstance(prior, dist.Distribution):
-                lines.append(f"  {site} ~ {describe(prior)}")
-            else:
-                lines.append(f"  {site} ~ {'a function of the tree' if prior else default.text}")
+        for when, sites in groupby(self.defaults, lambda site: self.defaults[site].when):
+            lines += [f"  {when}:"] if when else []
+            lines += [f"{'    ' if when else '  '}{site} ~ {self._text(site)}" for site in sites]
         return "\n".join(lines)
+
+    def _text(self, site: str) -> str:
+        prior = self.replaced.get(site)
+        if isinstance(prior, dist.Distribution):
+            return describe(prior)
+        return "a function of the tree" if prior else self.defaults[site].text
 
 
 def _feasible(site: dict[str, Any]) -> Array | None:
