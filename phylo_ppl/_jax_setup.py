@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 
 import jax
 import platformdirs
@@ -14,6 +15,7 @@ def usable_cores() -> int:
 
 def configure() -> None:
     """Turn on float64 and the compilation cache, and give NumPyro's `MCMC` a device a chain."""
+    _mend_numpyro()
     _default("jax_enable_x64", True)
     # Handing a call to another thread takes longer than the likelihood of a small tree.
     _default("jax_cpu_enable_async_dispatch", False)
@@ -25,6 +27,18 @@ def configure() -> None:
         # JAX refuses once it has run something. `fit` uses threads and does not depend on this.
         with contextlib.suppress(RuntimeError):
             _default("jax_num_cpu_devices", max(4, usable_cores()))
+
+
+def _mend_numpyro() -> None:
+    """Give NumPyro's subpackages back their modules, without which `numpyro.factor` fails.
+
+    ArviZ loads NumPyro lazily. If ``import numpyro.distributions`` comes next, Python runs that
+    subpackage twice, and keeps the copy that has no modules attached.
+    """
+    for name, module in list(sys.modules.items()):
+        package, _, own_name = name.rpartition(".")
+        if package.startswith("numpyro.") and package in sys.modules:
+            vars(sys.modules[package]).setdefault(own_name, module)
 
 
 def _cache_folder() -> str | None:

@@ -42,3 +42,8 @@ def test_a_late_import_and_a_cache_that_cannot_be_written(tmp_path):
     code = "import jax; jax.numpy.ones(1); import phylo_ppl; jax.numpy.ones(2)"
     found = after(code, HOME=str(tmp_path / "file"), XDG_CACHE_HOME=str(tmp_path / "file"))
     assert (found["float"], found["cache"]) == ("float64", None)
+
+
+def test_numpyro_works_when_arviz_was_imported_first(tmp_path):
+    code = "import arviz, numpyro.distributions, phylo_ppl; numpyro.factor('term', 0.0)"
+    assert after(code, JAX_COMPILATION_CACHE_DIR=str(tmp_path))["float"] == "float64"
