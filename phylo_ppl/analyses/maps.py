@@ -15,9 +15,10 @@ from phylo_ppl.data.errors import check_count
 from phylo_ppl.data.labelling import Hidden, fold_states, shown_space
 from phylo_ppl.inference.fitting import chosen_seed
 from phylo_ppl.inference.problem import ModelFunction
-from phylo_ppl.kernels import paths
+from phylo_ppl.kernels import paths, sse_paths
 from phylo_ppl.kernels.histories import Outline, draw_outline, expected_history
 from phylo_ppl.kernels.process import Process
+from phylo_ppl.kernels.sse import SSEProcess
 from phylo_ppl.maps import Events, StochasticMaps
 from phylo_ppl.maps.clades import Clade, clade_branches
 
@@ -133,14 +134,23 @@ def _draw_events(
     if (speeds := process.branch_rates) is not None:
         time = time * speeds.reshape(-1, num_nodes)[row_of_history(speeds, 1)[history], node]
     num_states = process.rates.shape[-1]
-    rates = np.where(np.eye(num_states), 0.0, process.rates).reshape(-1, num_states, num_states)
+    rates, matrix = process.rates, row_of_history(process.rates, 2)[history]
+    if isinstance(process, SSEProcess):
+        rates = process.partition_rates.reshape(-1, *process.partition_rates.shape[-3:])
+        rates = rates[row_of_history(process.partition_rates, 3)]
+        matrix = history * rates.shape[1] + process.partition[history // math.prod(shape[1:]), node]
+    rates = np.where(np.eye(num_states), 0.0, rates).reshape(-1, num_states, num_states)
     states = drawn.states.reshape(-1, num_nodes)
     ends = states[history, process.parent[0][node]], states[history, node]
-    matrix = row_of_history(process.rates, 2)[history]
     branches = paths.Branches(matrix, *map(np.asarray, (time, *ends)))
     if so_far + batches_left * paths.most_changes(rates, branches) > limits.MAX_MAP_EVENTS:
         _check_room(so_far + batches_left * paths.estimate_changes(rates, branches))
-    jumps = paths.draw_paths(rates, branches, rng)
+    if isinstance(process, SSEProcess):
+        flows = jax.tree.map(lambda array: array.reshape(-1, *array.shape[len(shape) :]), drawn.law)
+        tops = process.ages[history // math.prod(shape[1:]), process.parent[0][node]]
+        jumps = sse_paths.draw_paths(flows, rates, branches, tops, rng)
+    else:
+        jumps = paths.draw_paths(rates, branches, rng)
     return Events.of(history[jumps.branch], node[jumps.branch], *jumps[1:])
 
 

@@ -23,6 +23,9 @@ MAX_MAP_EVENTS = 50_000_000
 MAX_DENSITIES = 250_000_000
 """Draws x observations of leave-one-out densities or simulated data; each takes up to 8 bytes."""
 
+MAX_SIMULATED_EVENTS = 2_000_000
+"""The splits, deaths and changes of one call of `simulate_sse`, failed attempts included."""
+
 
 def enforce(limit: str, size: int, what: str) -> None:
     """Refuse a size above the limit of that name; `what` says what was counted."""

@@ -1,6 +1,6 @@
 """What the tips say about a chain's history: draws of its outline, and exact expectations."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,8 @@ class Outline(NamedTuple):
     """Whether the branch above each node holds at least one change."""
     is_possible: Array
     """False where the tips have no probability, so that the rest means nothing."""
+    law: Any
+    """See `Process.law_of_paths`."""
 
 
 def draw_outline(key: Array, process: Process, tips: Array) -> Outline:
@@ -39,6 +41,7 @@ def draw_outline(key: Array, process: Process, tips: Array) -> Outline:
             states.astype(jnp.int16),
             (states != states[group.parent]) | returns,
             (jnp.log(root) + inside[-1]).max(0) > -jnp.inf,
+            process.law_of_paths(group),
         )
 
     outline = map_groups(of_group, process, tips)

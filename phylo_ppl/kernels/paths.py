@@ -100,7 +100,7 @@ def _chunks(rates: np.ndarray, branches: Branches) -> Iterator[tuple[np.ndarray,
         yield rows, _Chunk(rates, Branches(*(column[rows] for column in branches)), halvings[rows])
 
 
-def _choose(weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def choose(weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Pick a column of each row in proportion to its weight; the first if all are zero."""
     cumulative = np.cumsum(weights, axis=1)
     chosen = (1 - rng.random(len(weights))) * cumulative[:, -1]
@@ -196,7 +196,7 @@ class _Chunk:
     def _halve(self, level: int, intervals: _Intervals, rng: np.random.Generator) -> _Intervals:
         size = np.searchsorted(intervals.branch, len(self.ladder[level][0]))
         branch, position, first, last = (column[:size] for column in intervals)
-        case = _choose(self._midpoint_weights(level, branch, first, last), rng)
+        case = choose(self._midpoint_weights(level, branch, first, last), rng)
         middle = np.select([case == 0, case == 1], [last, first], case - 2)
         later = position + np.ldexp(1.0, level - self.halvings[branch])
         halves = (branch, branch), (position, later), (first, middle), (middle, last)
@@ -211,7 +211,7 @@ class _Chunk:
     def _uniformize(self, intervals: _Intervals, rng: np.random.Generator) -> Jumps:
         branch, _, state, last = intervals
         matrix = self.matrix[branch]
-        ticks = _choose(self.poisson[branch] * self.changed[matrix, state, last], rng)
+        ticks = choose(self.poisson[branch] * self.changed[matrix, state, last], rng)
         row, share, has_changed = np.arange(len(ticks)), np.zeros(len(ticks)), ticks < 0
         found = [_NO_JUMPS]
         while (going := ticks > 0).any():
@@ -223,7 +223,7 @@ class _Chunk:
             ahead = self.changed[matrix, :, last, ticks]
             may_rest = has_changed | (state != last)
             ahead[np.arange(len(row)), last] += may_rest * self.unchanged[matrix, last, ticks]
-            following = _choose(self.step[matrix, state] * ahead, rng)
+            following = choose(self.step[matrix, state] * ahead, rng)
             real = following != state
             found.append(Jumps(row[real], share[real], state[real], following[real]))
             state, has_changed = following, has_changed | real

@@ -60,6 +60,10 @@ class Process:
         """Return `pruning.log_inside` for tips that are all missing."""
         return jnp.zeros((len(group.parent), *group.root.shape))
 
+    def law_of_paths(self, group: "Group") -> Any:
+        """Return what paths along branches depend on beside the rates, with characters last."""
+        return None
+
 
 class Branches(NamedTuple):
     """What happens along the branch above each node."""

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from phylo_ppl.data import DataError, Tree, limits
-from phylo_ppl.distributions.skyline_checks import as_skyline
+from phylo_ppl.distributions.birth_death_checks import as_skyline
 from phylo_ppl.kernels.skyline import (
     Skyline,
     growth_at,

@@ -4,10 +4,31 @@ from typing import Any
 
 import numpy as np
 
+from phylo_ppl.data import Tree
 from phylo_ppl.data.arrays import Array, is_traced, on_common_backend
 from phylo_ppl.data.errors import DataError, count
-from phylo_ppl.distributions.checks import as_floats, check_rate
+from phylo_ppl.data.lengths import ROUNDING
+from phylo_ppl.distributions.checks import as_floats, check_rate, check_tree_type
 from phylo_ppl.kernels.skyline import Skyline
+
+
+def check_living(tree: Tree) -> None:
+    """Refuse a tree with a tip that ends before the present by more than rounding."""
+    check_tree_type(tree)
+    tree.require_branch_lengths()
+    if is_traced(tree.parent, tree.branch_lengths):
+        return
+    if tree.height == 0:
+        raise DataError("Every branch has length 0. This model needs a dated tree.")
+    if not tree.is_ultrametric:
+        gaps = tree.ages[: tree.num_tips]
+        others = int((gaps > ROUNDING * tree.height).sum()) - 1
+        raise DataError(
+            f"This model is for living species, but {tree.describe_node(int(gaps.argmax()))} ends "
+            f"{gaps.max():.6g} before the present"
+            f"{f', and so do {count(others, "other tip")}' if others else ''}. Drop fossils with "
+            "tree.prune(drop=[...]), or repair rounding with tree.make_ultrametric(tolerance=...)."
+        )
 
 
 def check_sampling_fraction(fraction: Array, values: bool = True) -> None:

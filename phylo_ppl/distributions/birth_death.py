@@ -1,0 +1,184 @@
+"""The density of a tree's branching times under speciation and extinction that shift in time."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+from numpyro.distributions import Distribution, constraints
+
+from phylo_ppl.data import DataError, Tree
+from phylo_ppl.data.arrays import Array, is_traced, on_common_backend
+from phylo_ppl.data.errors import check_choice
+from phylo_ppl.data.lengths import ROUNDING
+from phylo_ppl.data.traits import is_table, tip_values
+from phylo_ppl.distributions import checks
+from phylo_ppl.distributions.birth_death_checks import as_skyline, check_living
+from phylo_ppl.distributions.checks import as_floats
+from phylo_ppl.kernels import birth_death as kernel
+
+
+class BirthDeath(Distribution):
+    """The birth-death process with rates that are constant between shifts: the skyline.
+
+    A value is ``tree.branching_times``. Its density is given the age of the root, with no rate for
+    the root's own split, no power of 2 and no factorial, as in TreePar (Stadler 2011). In a
+    higher-level tree a tip stands for a known number of species (Stadler & Smrckova 2016).
+
+    Parameters
+    ----------
+    tree : Tree
+        Of living species. A polytomy counts as several splits at one time.
+    speciation, extinction : float or array, shape (..., intervals)
+        The youngest interval first. Extinction may equal or exceed speciation.
+    shift_ages : array, shape (..., intervals - 1)
+        In rising order. A node exactly at a shift belongs to the younger interval.
+    sampling_fraction : float or array, shape (...)
+        The probability that a living species is in the tree.
+    richness : array over the tips, dict or pandas Series, optional
+        The number of living species that each tip stands for.
+    cutoff_age : float, or as `richness`, optional
+        The age of the one lineage from which a tip's species descend, and below which their
+        splits are unknown. By default the tip's stem age.
+    condition : {"survival", None}
+        "survival" divides by the probability that both lineages of the root are sampled.
+    validate_args : bool, optional
+        As for `PhyloCTMC`.
+
+    Examples
+    --------
+    >>> tree = Tree.from_newick("((A:1,B:1):1,C:2);")
+    >>> print(f"{BirthDeath(tree, 0.5, 0).log_prob(tree.branching_times):.4f}")
+    -3.1931
+    >>> species = {"A": 3, "B": 1, "C": 9}
+    >>> genera = BirthDeath(tree, [0.5, 1], 0.1, shift_ages=[1.5], richness=species)
+    >>> print(f"{genera.log_prob(tree.branching_times):.4f}")
+    -8.5181
+    """
+
+    arg_constraints: ClassVar[dict[str, Any]] = {}
+    support = constraints.independent(constraints.nonnegative, 1)
+    pytree_data_fields = ("tree", "skyline", "richness", "cutoff_age")
+    pytree_aux_fields = ("condition",)
+
+    def __init__(
+        self,
+        tree: Tree,
+        speciation: Array,
+        extinction: Array,
+        *,
+        shift_ages: Array = (),
+        sampling_fraction: Array = 1,
+        richness: Any = None,
+        cutoff_age: Any = None,
+        condition: str | None = "survival",
+        validate_args: bool | None = None,
+    ) -> None:
+        check_living(tree)
+        check_choice("condition", condition, ("survival", None))
+        if validate_args is not None:
+            self._validate_args = validate_args
+        self.tree, self.condition = tree, condition
+        self.skyline = as_skyline(
+            speciation, extinction, shift_ages, sampling_fraction, self._validate_args
+        )
+        self.richness = _by_tip(tree, richness, "richness")
+        self.cutoff_age = _by_tip(tree, cutoff_age, "cutoff_age")
+        if richness is None and cutoff_age is not None:
+            raise DataError("cutoff_age needs richness: the species that each tip stands for.")
+        if richness is not None and self._validate_args:
+            self._check_groups()
+        shapes = {name: array.shape[:-1] for name, array in self.skyline._asdict().items()}
+        shapes["sampling_fraction"] = self.skyline.sampling_fraction.shape
+        super().__init__(checks.common_batch_shape(shapes), (tree.num_nodes - tree.num_tips,))
+
+    def _check_groups(self) -> None:
+        tree, richness, fraction = self.tree, self.richness, self.skyline.sampling_fraction
+        if not is_traced(fraction) and np.any(fraction < 1):
+            raise DataError(
+                "richness and a sampling_fraction below 1 cannot be combined: richness counts "
+                "every living species already. Drop one of the two."
+            )
+        if is_traced(richness):
+            return
+        if len(faults := np.flatnonzero(~((richness >= 1) & (richness == np.floor(richness))))):
+            raise DataError(
+                f"The richness of tip {tree.tip_names[faults[0]]!r} is {richness[faults[0]]:g}. It "
+                "must be a whole number of species, at least 1; prune a tip that has none."
+            )
+        if self.cutoff_age is None or is_traced(self.cutoff_age, tree.parent, tree.branch_lengths):
+            return
+        stem_ages = tree.ages[tree.parent[: tree.num_tips]]
+        fits = (self.cutoff_age > 0) & (self.cutoff_age <= stem_ages + ROUNDING * tree.height)
+        if len(faults := np.flatnonzero(~fits & (richness > 1))):
+            raise DataError(
+                f"The cutoff_age of tip {tree.tip_names[faults[0]]!r} is "
+                f"{self.cutoff_age[faults[0]]:g}, but must be above 0 and at most its stem age, "
+                f"{stem_ages[faults[0]]:g}. Leave cutoff_age out to use each tip's stem age."
+            )
+
+    def branching(self, value: Array) -> kernel.Branching:
+        """Return branching times, with what the tree adds to them, as the kernels take them."""
+        backend, ages, parent = on_common_backend(as_floats(value), self.tree.parent)
+        tips = self.tree.num_tips
+        if ages.shape[-1:] != self.event_shape:
+            raise DataError(
+                f"The observed value has shape {ages.shape}, but the tree has "
+                f"{self.event_shape[0]} internal nodes. Pass obs=tree.branching_times."
+            )
+        size = {} if backend is np else {"length": self.event_shape[0]}
+        splits = backend.bincount(parent[:-1] - tips, **size) - 1.0
+        if self.richness is None:
+            return kernel.Branching(ages, splits, np.zeros(0), np.zeros(0))
+        cutoffs = ages[..., parent[:tips] - tips] if self.cutoff_age is None else self.cutoff_age
+        return kernel.Branching(ages, splits, cutoffs, self.richness - 1)
+
+    def log_prob(self, value: Array, intermediates: list[Any] | None = None) -> Array:
+        """Return the log density; minus infinity if a node is older than its parent."""
+        inner_parent = self.tree.parent[self.tree.num_tips : -1] - self.tree.num_tips
+        conditioned = self.condition is not None
+        return kernel.log_prob(self.skyline, self.branching(value), inner_parent, conditioned)
+
+    def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
+        """Draw new ages for the tree's nodes in their present order, below the same root.
+
+        For trees of any size and shape, see `simulate_tree`.
+        """
+        tree, youngest = self.tree, self.youngest_node_age()
+        if tree.num_nodes != 2 * tree.num_tips - 1:
+            raise DataError("The process makes binary trees only. Resolve this one to sample.")
+        shape = (*sample_shape, *self.batch_shape)
+        return kernel.draw_ages(key, self.skyline, tree.branching_times, youngest, shape)
+
+    def youngest_node_age(self) -> Array:
+        """Return the age below which the tree shows no nodes: 0, or the one `cutoff_age`."""
+        if self.richness is None:
+            return 0.0
+        cutoffs = self.cutoff_age
+        if cutoffs is None or (not is_traced(cutoffs) and np.ptp(cutoffs) > 0):
+            raise DataError(
+                "Branching times can be drawn for a higher-level tree only if all its tips share "
+                "one cutoff_age."
+            )
+        return cutoffs[0]
+
+
+def _by_tip(tree: Tree, values: Any, name: str) -> Array | None:
+    """Return one number for each tip, from a number, an array, or values by taxon."""
+    if values is None:
+        return None
+    if isinstance(values, Mapping):
+        import pandas as pd
+
+        values = pd.Series(values, name=name)
+    if is_table(values):
+        values = tip_values(tree, values)
+        if values.ndim == 2 and values.shape[1] != 1:
+            raise DataError(f"{name} has {values.shape[1]} columns. Pass one, as table['column'].")
+        values = values.ravel()
+    backend, values = on_common_backend(as_floats(values))
+    if values.shape not in [(), (tree.num_tips,)]:
+        raise DataError(
+            f"{name} has shape {values.shape}, but the tree has {tree.num_tips} tips. Give one "
+            "number for each in the order of tree.tip_names, or a dict by name."
+        )
+    return backend.broadcast_to(values, (tree.num_tips,))
