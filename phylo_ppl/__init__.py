@@ -25,6 +25,8 @@ from phylo_ppl.analyses import (
 )
 from phylo_ppl.data import Characters, DataError, Tree, match
 from phylo_ppl.distributions import (
+    SSE,
+    BirthDeath,
     BrownianMotion,
     CorrelatedBrownianMotion,
     EarlyBurst,
@@ -70,7 +72,7 @@ from phylo_ppl.maps import (
     write_map_summary,
     write_simmap,
 )
-from phylo_ppl.simulation import simulate_tree
+from phylo_ppl.simulation import collapse_tree, simulate_sse, simulate_tree
 
 if TYPE_CHECKING:
     from phylo_ppl.plots import (
@@ -91,6 +93,8 @@ from phylo_ppl.distributions import threshold_trait
 from phylo_ppl.models.effects import phylogenetic_effect
 
 __all__ = [
+    "SSE",
+    "BirthDeath",
     "BrownianMotion",
     "Characters",
     "ConvergenceWarning",
@@ -114,6 +118,7 @@ __all__ = [
     "branch_rates",
     "clade_regimes",
     "clocks",
+    "collapse_tree",
     "convergence_problems",
     "data",
     "datasets",
@@ -154,6 +159,7 @@ __all__ = [
     "save",
     "shift_probabilities",
     "shift_table",
+    "simulate_sse",
     "simulate_tree",
     "stochastic_maps",
     "threshold_trait",

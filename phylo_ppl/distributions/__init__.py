@@ -1,6 +1,7 @@
 """Tree likelihoods as NumPyro distributions."""
 
 from phylo_ppl.distributions import clocks, rates
+from phylo_ppl.distributions.birth_death import BirthDeath
 from phylo_ppl.distributions.ctmc import PhyloCTMC
 from phylo_ppl.distributions.diffusions import (
     BrownianMotion,
@@ -13,9 +14,12 @@ from phylo_ppl.distributions.diffusions import (
 from phylo_ppl.distributions.families import HiddenRates, Mk
 from phylo_ppl.distributions.normal import PhyloNormal
 from phylo_ppl.distributions.shifts import RandomLocalClock, RateShifts
+from phylo_ppl.distributions.sse import SSE
 from phylo_ppl.distributions.threshold import threshold_trait
 
 __all__ = [
+    "SSE",
+    "BirthDeath",
     "BrownianMotion",
     "CorrelatedBrownianMotion",
     "EarlyBurst",
