@@ -22,7 +22,7 @@ from phylo_ppl.kernels.transitions import transition_matrices
 FREE = -1
 """In place of an option, for a branch that may take any."""
 
-_NUM_LENGTHS = 192
+_NUM_LENGTHS = 96
 _SMALLEST_PEAK = -700
 
 
