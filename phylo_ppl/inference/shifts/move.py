@@ -21,6 +21,7 @@ from phylo_ppl.kernels.loops import fold_marked
 _ROUNDS = 2
 _FEWEST_NUDGES = 3
 _WANTED_ACCEPTANCE = 0.4
+_PLACES_REMEMBERED = 64
 
 
 class Tuning(NamedTuple):
@@ -32,6 +33,8 @@ class Tuning(NamedTuple):
     """Of the shifts that a partial redraw replaces."""
     num_kept: Array
     """The mean number of shifts that it leaves to the nudges."""
+    places: Array
+    """Bases from the warm-up, each followed by its level."""
 
 
 @dataclass(frozen=True)
@@ -48,9 +51,9 @@ class ShiftMove(Move):
 
     def start(self, target: Target, point: Point) -> Tuning:
         intensities = Intensities.of(self.wiring.prior(target.trace(point)))
-        return Tuning(
-            Shear.at(self.wiring, target, point), intensities, jnp.ones(()), jnp.zeros(())
-        )
+        places = jnp.tile(jnp.append(point.position, 0.0), (_PLACES_REMEMBERED, 1))
+        shear = Shear.at(self.wiring, target, point)
+        return Tuning(shear, intensities, jnp.ones(()), jnp.zeros(()), places)
 
     def frame(self, target: Target, point: Point, shear: Shear) -> Frame:
         """Return the coordinates that the move works in."""
@@ -63,29 +66,37 @@ class ShiftMove(Move):
         frame = self.frame(target, visit.point, tuning.shear)
         num_nudges = _FEWEST_NUDGES + (tuning.num_kept / 2).astype(int)
 
-        def one_round(visit: Visit, index: Array) -> tuple[Visit, Array]:
+        def one_round(visit: Visit, index: Array) -> tuple[Visit, tuple[Array, Array]]:
             keys = jax.random.split(jax.random.fold_in(key, index))
-            visit, chances = _redraw(keys[0], frame, visit, tuning, jump=index == 0)
+            visit, *record = _redraw(keys[0], frame, visit, tuning, jump=index == 0)
 
             def small(turn: Array, visit: Visit) -> Visit:
                 return nudge(jax.random.fold_in(keys[1], turn), frame, visit)[0]
 
-            return lax.fori_loop(0, num_nudges, small, visit), chances
+            return lax.fori_loop(0, num_nudges, small, visit), (record[0], record[1])
 
-        visit, chances = lax.scan(one_round, visit, jnp.arange(_ROUNDS))
+        visit, (chances, places) = lax.scan(one_round, visit, jnp.arange(_ROUNDS))
         partial = chances[1:, 0].mean()
         share = jnp.clip(tuning.share * jnp.exp(gain * (partial - _WANTED_ACCEPTANCE)), 0.02, 1.0)
         num_kept = (1 - share) * (visit.point.others[self.site] > 0).sum()
+        # A slot past the end is dropped: ever more often in warm-up, and always after it.
+        slot = jax.random.uniform(jax.random.fold_in(key, _ROUNDS)) * _PLACES_REMEMBERED / gain
+        slot = jnp.fmin(slot, _PLACES_REMEMBERED).astype(int)
         tuning = tuning._replace(
-            share=share, num_kept=tuning.num_kept + gain * (num_kept - tuning.num_kept)
+            share=share,
+            num_kept=tuning.num_kept + gain * (num_kept - tuning.num_kept),
+            places=tuning.places.at[slot].set(places[-1], mode="drop"),
         )
         return visit, tuning, {"acceptance_rate": partial, "jump_rate": chances[0, 1]}
 
 
 def _redraw(
     key: Array, frame: Frame, visit: Visit, tuning: Tuning, jump: Array
-) -> tuple[Visit, Array]:
-    """Redraw shifts. With `jump`, redraw all of them, and then again at other parameters."""
+) -> tuple[Visit, Array, Array]:
+    """Redraw shifts. With `jump`, redraw all of them, and then again at other parameters.
+
+    Also return the chances of accepting each, and the place that the chain came from.
+    """
     keep_key, level_key, jitter_key, jump_key, key = jax.random.split(key, 5)
     base, shifts = frame.split(visit.point)
     trace = frame.target.trace(visit.point)
@@ -103,7 +114,9 @@ def _redraw(
     log_levels = intensities.log_levels((shifts > 0).sum(), len(shifts) - 1)
     level = jax.random.categorical(level_key, log_levels)
     jitter = jax.random.uniform(jitter_key)
-    far_base, far_level = _leap(jump_key, base, level)
+    place = jnp.append(base, level)
+    step = _leap(jump_key, tuning.places)
+    far_base, far_level = base + step[:-1], level + jnp.round(step[-1]).astype(int)
     jump &= (far_level >= 0) & (far_level < len(log_levels))
 
     def attempt(turn: Array, carry: tuple[Visit, Array, Array]) -> tuple[Visit, Array, Array]:
@@ -127,16 +140,22 @@ def _redraw(
         return following, log_drawn, chances.at[turn].set(chance)
 
     visit, _, chances = lax.fori_loop(0, 1 + jump, attempt, (visit, jnp.zeros(()), jnp.zeros(2)))
-    return visit, chances
+    return visit, chances, place
 
 
-def _leap(key: Array, base: Array, level: Array) -> tuple[Array, Array]:
-    """Take a symmetric step of random length in a few coordinates, and in the level."""
-    size_key, pick_key, step_key = jax.random.split(key, 3)
-    size = 4.0 * 0.08 ** jax.random.uniform(size_key)
-    picked = jax.random.uniform(pick_key, base.shape) * len(base) < 2.5
-    steps = size * jax.random.normal(step_key, (len(base) + 1,))
-    return base + picked * steps[1:], level + jnp.round(steps[0]).astype(int)
+def _leap(key: Array, places: Array) -> Array:
+    """Return a step that is as likely as its opposite.
+
+    Half the steps are blind and of any length, to find modes. The others lead from one remembered
+    place to another, and so also between the modes that were found (ter Braak and Vrugt 2008).
+    """
+    count, size = places.shape
+    uniform_key, normal_key = jax.random.split(key)
+    uniforms = jax.random.uniform(uniform_key, (size + 4,))
+    (kind, length, start, end), picks = uniforms[:4], uniforms[4:]
+    blind = jax.random.normal(normal_key, (size,)) * (picks * size < 3.5) * 4.0 * 0.1**length
+    known = places[(end * count).astype(int)] - places[(start * count).astype(int)]
+    return jnp.where(kind < 0.5, blind, known)
 
 
 @move_for.register
