@@ -19,7 +19,10 @@ from phylo_ppl.inference.problem import Problem, Trace, is_latent, unwrap
 
 type Prior = dist.Distribution | Callable[[Tree], dist.Distribution]
 type Sampler = Callable[..., Array]
-"""``sample(site, **axes)`` draws a site from its prior, with one value for each label."""
+"""``sample(site, **axes)`` draws a site from its prior, with one value for each label.
+
+``sample(site, build, *parts)`` draws it from ``build`` applied to the priors named `parts`.
+"""
 
 
 def rate_scale(tree: Tree) -> Array:
@@ -95,9 +98,13 @@ class Model:
             )
         sampled = set()
 
-        def sample(site: str, **axes: Sequence[str]) -> Array:
-            sampled.add(site)
+        def sample(
+            site: str, build: Callable | None = None, /, *parts: str, **axes: Sequence[str]
+        ) -> Array:
+            sampled.update(parts or [site])
             label_axes(site, **axes)
+            if build is not None:
+                return numpyro.sample(site, build(*(self._prior(part, tree, ()) for part in parts)))
             return numpyro.sample(site, self._prior(site, tree, tuple(map(len, axes.values()))))
 
         self.body(tree, data, sample)
@@ -118,7 +125,7 @@ class Model:
             raise DataError(
                 f"priors[{site!r}] has shape {prior.shape()}, but the site has {shape}."
             )
-        lowest = getattr(prior.support, "lower_bound", -np.inf)
+        lowest = getattr(prior.support, "lower_bound", 0 if prior.is_discrete else -np.inf)
         if (
             default.is_rate
             and not prior.event_shape
@@ -164,6 +171,8 @@ def describe(distribution: dist.Distribution) -> str:
     base = unwrap(distribution)[0]
 
     def number(value: Array) -> str:
+        if isinstance(value, dist.Distribution):
+            return describe(value)
         formats: Any = {"all": "{:.4g}".format}
         return np.array2string(np.asarray(value), separator=", ", formatter=formats, threshold=12)
 
