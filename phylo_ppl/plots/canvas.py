@@ -225,9 +225,7 @@ class Canvas:
         self.add(LineCollection([[(rim - height, 0), (rim, 0)], *lines], colors=INK, lw=0.7))
         for age, label in zip(ages, labels, strict=True):
             self._text(label, (rim - age, -5 * self.point), ha="center", va="top", fontsize=7)
-        room = self._reach - rim / self.point
-        if room > 0.6 * widest([title], 7):
-            title = title if room > widest([title], 7) + 10 else "\n".join(title.rsplit(" ", 1))
+        if self._reach - rim / self.point > widest([title], 7) + 10:
             self._text(title, (rim + 10 * self.point, -5 * self.point), va="top", fontsize=7)
         else:
             self._text(title, (rim, -16 * self.point), ha="right", va="top", fontsize=7)

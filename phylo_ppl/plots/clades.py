@@ -25,7 +25,7 @@ class CladeBar:
     offset: float
     """The distance in points from the innermost bars."""
     lengthwise: bool
-    """Whether the name runs along the bar, which it does if it fits."""
+    """Whether the name runs along the bar, which it does if it meets no other name."""
 
     @property
     def outer_edge(self) -> float:
@@ -39,10 +39,18 @@ def clade_bars(tree: Tree, places: Placement, clades: Clades, row_height: float)
     nodes = {
         str(name): np.flatnonzero(clade_nodes(tree, clade))[-1] for name, clade in clades.items()
     }
+    names = sorted(nodes, key=nodes.__getitem__)
+    order = np.array([nodes[name] for name in names], dtype=int)
+    first, size = places.first_rows[order], places.clade_sizes[order]
+    middle = first + size / 2
+    half = np.array([widest([name], FONT_SIZE) + GAP for name in names]) / (2 * row_height)
+    apart = np.abs(middle[:, None] - middle)
+    would_touch = (apart >= (size[:, None] + size) / 2) & (apart < half[:, None] + half)
+    overhangs_freely = ~would_touch.any(1) & (half <= np.minimum(middle, tree.num_tips - middle))
+    lengthwise = (2 * half <= size) | overhangs_freely
+
     bars: list[CladeBar] = []
-    for name, node in sorted(nodes.items(), key=lambda item: item[1]):
-        first, size = places.first_rows[node], places.clade_sizes[node]
-        inner = [bar.outer_edge + GAP for bar in bars if first <= bar.first_row < first + size]
-        fits = widest([name], FONT_SIZE) < size * row_height
-        bars.append(CladeBar(name, first, first + size - 1, max(inner, default=0.0), fits))
+    for name, start, stop, along in zip(names, first, first + size, lengthwise, strict=True):
+        inner = [bar.outer_edge + GAP for bar in bars if start <= bar.first_row < stop]
+        bars.append(CladeBar(name, start, stop - 1, max(inner, default=0.0), along))
     return bars

@@ -155,6 +155,15 @@ def test_the_bar_of_a_clade_lies_outside_those_within_it(tree):
     assert [label.get_position()[1] for label in labels[1:]] == [2.5, 2, 1.5]
 
 
+def test_the_names_of_small_neighbouring_clades_do_not_touch():
+    tree = named_tree(200)
+    tips = np.argsort(Placement.of(tree, ladderize=True).rows[:200])[[0, 50, 53, 120]]
+    ax = pp.plot_tree(tree, layout="rectangular", clades={f"Clade {tip}": tip for tip in tips})
+    labels = [texts(ax)[f"Clade {tip}"] for tip in tips]
+    assert [label.get_rotation() for label in labels] == [0, 0, 0, 270]
+    assert not labels[1].get_window_extent().overlaps(labels[2].get_window_extent())
+
+
 def test_a_plot_stays_in_the_panel_that_it_is_given(tree):
     figure, (left, right) = plt.subplots(1, 2, figsize=(8, 4), layout="constrained")
     assert pp.plot_tree(tree, tree.ages, ax=left, time_axis="Age (Ma)") is left
