@@ -86,10 +86,21 @@ if TYPE_CHECKING:
         plot_tree,
     )
     from phylo_ppl.report import write_report
+from phylo_ppl.analyses import (
+    bayes_factors,
+    posterior_predictive,
+    predictive_checks,
+    prior_predictive,
+    rate_probabilities,
+    rate_structures,
+    root_sensitivity,
+    warning_signs,
+)
 from phylo_ppl.analyses.contrasts import independent_contrasts
 from phylo_ppl.analyses.regression import posterior_coefficients
 from phylo_ppl.analyses.signal import phylogenetic_signal
-from phylo_ppl.distributions import threshold_trait
+from phylo_ppl.distributions import RateAssignments, threshold_trait
+from phylo_ppl.inference import MarginalLikelihood, marginal_likelihood
 from phylo_ppl.models.effects import phylogenetic_effect
 
 __all__ = [
@@ -103,6 +114,7 @@ __all__ = [
     "EarlyBurst",
     "GibbsNUTS",
     "HiddenRates",
+    "MarginalLikelihood",
     "MaximumLikelihood",
     "Mk",
     "OrnsteinUhlenbeck",
@@ -110,11 +122,13 @@ __all__ = [
     "PhyloCTMC",
     "PhyloNormal",
     "RandomLocalClock",
+    "RateAssignments",
     "RateShifts",
     "StochasticMaps",
     "Tree",
     "aic_table",
     "ancestral_states",
+    "bayes_factors",
     "branch_rates",
     "clade_regimes",
     "clocks",
@@ -132,6 +146,7 @@ __all__ = [
     "likelihood_ratio_test",
     "load",
     "load_maps",
+    "marginal_likelihood",
     "match",
     "maximum_likelihood",
     "models",
@@ -149,13 +164,19 @@ __all__ = [
     "plot_states",
     "plot_tree",
     "posterior_coefficients",
+    "posterior_predictive",
+    "predictive_checks",
+    "prior_predictive",
     "rate_matrix",
+    "rate_probabilities",
+    "rate_structures",
     "rates",
     "read_characters",
     "read_simmap",
     "read_traits",
     "read_tree",
     "read_trees",
+    "root_sensitivity",
     "save",
     "shift_probabilities",
     "shift_table",
@@ -163,6 +184,7 @@ __all__ = [
     "simulate_tree",
     "stochastic_maps",
     "threshold_trait",
+    "warning_signs",
     "write_annotated_tree",
     "write_characters",
     "write_csv",

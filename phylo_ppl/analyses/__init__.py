@@ -4,13 +4,18 @@ from phylo_ppl.analyses.ancestral import ancestral_states
 from phylo_ppl.analyses.cross_validation import leave_one_out
 from phylo_ppl.analyses.maps import expected_changes, stochastic_maps
 from phylo_ppl.analyses.parsimony import no_common_mechanism, parsimony, parsimony_score
+from phylo_ppl.analyses.predictive import posterior_predictive, predictive_checks, prior_predictive
 from phylo_ppl.analyses.rate_matrix import rate_matrix
-from phylo_ppl.analyses.selection import aic_table, likelihood_ratio_test
+from phylo_ppl.analyses.rate_structures import rate_probabilities, rate_structures
+from phylo_ppl.analyses.root_sensitivity import root_sensitivity
+from phylo_ppl.analyses.selection import aic_table, bayes_factors, likelihood_ratio_test
 from phylo_ppl.analyses.shifts import branch_rates, shift_probabilities, shift_table
+from phylo_ppl.analyses.warning_signs import warning_signs
 
 __all__ = [
     "aic_table",
     "ancestral_states",
+    "bayes_factors",
     "branch_rates",
     "expected_changes",
     "leave_one_out",
@@ -18,8 +23,15 @@ __all__ = [
     "no_common_mechanism",
     "parsimony",
     "parsimony_score",
+    "posterior_predictive",
+    "predictive_checks",
+    "prior_predictive",
     "rate_matrix",
+    "rate_probabilities",
+    "rate_structures",
+    "root_sensitivity",
     "shift_probabilities",
     "shift_table",
     "stochastic_maps",
+    "warning_signs",
 ]

@@ -58,7 +58,7 @@ class ChainPosterior:
         tree = problem.tree
 
         def read(trace: Trace) -> "ChainPosterior":
-            name = _choose_site(trace, site)
+            name = choose_site(trace, site)
             chain, tips = chain_of(trace[name]), trace[name]["value"]
             assert chain is not None
             if (chain.tree.tip_names, chain.tree.num_nodes) != (tree.tip_names, tree.num_nodes):
@@ -99,7 +99,8 @@ class ChainPosterior:
         return explain_failure(self.problem, {name: v[index] for name, v in self.values.items()})
 
 
-def _choose_site(trace: Trace, wanted: str | None) -> str:
+def choose_site(trace: Trace, wanted: str | None) -> str:
+    """Return the `PhyloCTMC` site that is wanted, or the only one."""
     names = [name for name, site in trace.items() if chain_of(site) is not None]
     if not names:
         raise DataError("The model has no PhyloCTMC site, so it has no states on the tree.")

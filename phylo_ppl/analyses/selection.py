@@ -1,4 +1,4 @@
-"""Choosing between maximum-likelihood fits: AIC tables and likelihood-ratio tests."""
+"""Choosing between models: AIC tables, likelihood-ratio tests and Bayes factors."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -8,10 +8,13 @@ import numpy as np
 import pandas as pd
 
 from phylo_ppl.data import DataError
-from phylo_ppl.data.errors import check_choice, check_count, count
+from phylo_ppl.data.errors import check_choice, check_count, count, unknown_name
+from phylo_ppl.inference.evidence import MarginalLikelihood
 from phylo_ppl.inference.fitting import describe_model
 from phylo_ppl.inference.optimization import MaximumLikelihood
 from phylo_ppl.inference.optimization.search import AGREEMENT
+
+_GRADES = (10, "very strong"), (6, "strong"), (2, "positive"), (0, "barely worth a mention")
 
 
 class LikelihoodRatioTest(NamedTuple):
@@ -41,7 +44,7 @@ def aic_table(
         What `delta` (the gap to the best) and `weight` (Akaike's) are computed from.
     """
     check_choice("criterion", criterion, ("aic", "aicc"))
-    named = comparable(fits, MaximumLikelihood, "maximum_likelihood")
+    named = _comparable(fits, MaximumLikelihood, "maximum_likelihood")
     columns = ["log_likelihood", "num_parameters", "aic", "aicc"]
     table = pd.DataFrame(
         [[getattr(fit, column) for column in columns] for fit in named.values()],
@@ -76,7 +79,7 @@ def likelihood_ratio_test(
     """
     from scipy.special import chdtrc
 
-    comparable({"null": null, "alternative": alternative}, MaximumLikelihood, "maximum_likelihood")
+    _comparable({"null": null, "alternative": alternative}, MaximumLikelihood, "maximum_likelihood")
     if df is None:
         df = alternative.num_parameters - null.num_parameters
         if df < 1:
@@ -98,7 +101,51 @@ def likelihood_ratio_test(
     return LikelihoodRatioTest(statistic, int(df), float(np.mean(tails)))
 
 
-def comparable[Fit](
+def bayes_factors(
+    results: Mapping[str, MarginalLikelihood] | Sequence[MarginalLikelihood],
+    *,
+    against: str | None = None,
+) -> pd.DataFrame:
+    """Rank models by their marginal likelihoods, on Kass & Raftery's (1995) scale of 2 ln BF.
+
+    Parameters
+    ----------
+    results : dict or list
+        Results of `marginal_likelihood` on the same data, by the names that the rows should have.
+    against : str, optional
+        The row that the others are compared with. By default the best.
+
+    Returns
+    -------
+    pandas.DataFrame
+        Best first: each `log_marginal_likelihood` and its `error`; `2 ln BF`, which is positive
+        where the row is favoured, and its error; that `evidence` in Kass & Raftery's words; and
+        the row's posterior `probability` if all rows were equally probable beforehand.
+    """
+    named = _comparable(results, MarginalLikelihood, "marginal_likelihood")
+    logs = pd.Series({name: float(result) for name, result in named.items()})
+    errors = pd.Series({name: result.error for name, result in named.items()})
+    against = logs.idxmax() if against is None else against
+    if against not in named:
+        raise unknown_name("model", against, list(named))
+    factors, weights = 2 * (logs - logs[against]), np.exp(logs - logs.max())
+
+    def in_words(name: str) -> str:
+        grade = next(word for least, word in _GRADES if abs(factors[name]) >= least)
+        return "" if name == against else f"{'for' if factors[name] > 0 else 'against'}: {grade}"
+
+    table = {
+        "log_marginal_likelihood": logs,
+        "error": errors,
+        "2 ln BF": factors,
+        "2 ln BF error": 2 * np.hypot(errors, errors[against]) * (logs.index != against),
+        "evidence": [in_words(name) for name in named],
+        "probability": weights / weights.sum(),
+    }
+    return pd.DataFrame(table).sort_values("2 ln BF", ascending=False, kind="stable")
+
+
+def _comparable[Fit](
     fits: Mapping[str, Fit] | Sequence[Fit], kind: type[Fit], maker: str
 ) -> dict[str, Fit]:
     """Name the fits, and refuse any that are not of the same tips and data."""

@@ -1,6 +1,7 @@
 """Tree likelihoods as NumPyro distributions."""
 
 from phylo_ppl.distributions import clocks, rates
+from phylo_ppl.distributions.assignments import RateAssignments
 from phylo_ppl.distributions.birth_death import BirthDeath
 from phylo_ppl.distributions.ctmc import PhyloCTMC
 from phylo_ppl.distributions.diffusions import (
@@ -30,6 +31,7 @@ __all__ = [
     "PhyloCTMC",
     "PhyloNormal",
     "RandomLocalClock",
+    "RateAssignments",
     "RateShifts",
     "clade_regimes",
     "clocks",

@@ -152,7 +152,7 @@ def start_chains(
     """Compile the sampler, and return a first state of finite density for each chain.
 
     `given` has, for each chain, the first values of any sites. Pass any `power` to compile for
-    chains that `run_chain` will temper.
+    chains that `continue_chain` will temper.
     """
     arrays = density.problem.arrays
 
@@ -176,33 +176,64 @@ def run_chain(
     state: State,
     num_samples: int,
     report: Callable[[int], object],
-    power: float | None = None,
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """Return a chain's draws and sample stats. `report` hears of each batch of iterations.
 
-    With a `power`, the likelihood is raised to it; all powers share one compilation.
     Draws of rate shifts are `packing.Packed`.
+    """
+    for batch in _batches(density, settings, state, settings.num_warmup, report, None):
+        state = batch[0]
+    return continue_chain(density, settings, state, num_samples, report)[1:]
+
+
+def continue_chain(
+    density: Density,
+    settings: Settings,
+    state: State,
+    count: int,
+    report: Callable[[int], object],
+    power: float | None = None,
+) -> tuple[State, dict[str, Any], dict[str, np.ndarray]]:
+    """Return the state after some iterations, and what `run_chain` would of them.
+
+    With a `power`, the likelihood is raised to it; all powers share one compilation.
     """
     kept = []
     sparse = [move.site for move in density.moves if move.is_sparse]
-    room = _room(density)
-    count = min(10, room)
-    arrays = density.problem.arrays
-    for remaining, keep in ((settings.num_warmup, False), (num_samples, True)):
-        while remaining:
-            count = min(count, remaining)
-            began = time.perf_counter()
-            state, records = _advance(density, settings, arrays, state, count, power)
-            records = jax.device_get(records)
-            if keep:
-                values, stats = jax.tree.map(lambda array, n=count: array[:n].copy(), records)
-                kept.append((values | {n: packing.Packed.of(values[n]) for n in sparse}, stats))
-            remaining -= count
-            report(count)
-            # The draws do not depend on how they are batched, so the clock may decide that.
-            pace = _SECONDS_A_CALL / (time.perf_counter() - began)
-            count = int(np.clip(count * pace, 1, room))
+    for batch in _batches(density, settings, state, count, report, power):
+        state, (values, stats) = batch[0], jax.tree.map(np.copy, batch[1])
+        kept.append((values | {name: packing.Packed.of(values[name]) for name in sparse}, stats))
     values, stats = jax.tree.map(lambda *parts: packing.concatenate(parts), *kept)
     stats["tree_depth"] = np.frexp(stats["n_steps"])[1]
     stats["reached_max_treedepth"] = stats["n_steps"] >= 2**settings.max_tree_depth - 1
-    return values, stats
+    return state, values, stats
+
+
+def reseeded(state: State, seed: int) -> State:
+    """Return a state from which a chain goes on with other random numbers."""
+    key = jax.random.wrap_key_data(_key(seed))
+    return state._replace(nuts=state.nuts._replace(rng_key=key))
+
+
+def _batches(
+    density: Density,
+    settings: Settings,
+    state: State,
+    remaining: int,
+    report: Callable[[int], object],
+    power: float | None,
+) -> Iterator[tuple[State, Any]]:
+    """Yield the state after each batch of iterations, with their records."""
+    room = _room(density)
+    count = min(10, room)
+    while remaining:
+        count = min(count, remaining)
+        began = time.perf_counter()
+        state, records = _advance(density, settings, density.problem.arrays, state, count, power)
+        records = jax.tree.map(lambda array, n=count: array[:n], jax.device_get(records))
+        # The draws do not depend on how they are batched, so the clock may decide that.
+        pace = _SECONDS_A_CALL / (time.perf_counter() - began)
+        remaining -= count
+        report(count)
+        yield state, records
+        count = int(np.clip(count * pace, 1, room))

@@ -21,6 +21,7 @@ from phylo_ppl.inference.labels import parameter_groups, site_axes
 from phylo_ppl.inference.parallel import Report, in_threads, progress
 from phylo_ppl.inference.problem import ModelFunction, Problem, Trace, is_latent, stored_name
 from phylo_ppl.inference.storage import FORMAT_VERSION, input_groups
+from phylo_ppl.inference.symmetry import in_standard_order
 
 # A dense mass matrix learns correlations, but needs more warm-up as the parameters grow.
 _MOST_FOR_DENSE_MASS = 20
@@ -85,10 +86,6 @@ def fit(
         ("max_tree_depth", max_tree_depth, 1),
     ]:
         check_count(name, value, least)
-    if target_accept_prob is None:
-        target_accept_prob = float(getattr(model, "target_accept_prob", None) or 0.8)
-    if not 0 < target_accept_prob < 1:
-        raise DataError(f"target_accept_prob={target_accept_prob!r} must lie between 0 and 1.")
     seed = chosen_seed(seed)
     problem = Problem.checked(model, tree, data)
     tree.require_root()
@@ -100,9 +97,9 @@ def fit(
     began = time.perf_counter()
     with progress("compiling", num_chains * (num_warmup + num_samples), progress_bar) as bar:
         density = chains.Density.of(problem)
-        if dense_mass is None:
-            dense_mass = 1 < density.size <= _MOST_FOR_DENSE_MASS
-        settings = Settings(num_warmup, target_accept_prob, max_tree_depth, dense_mass)
+        settings = sampler_settings(
+            model, density, num_warmup, target_accept_prob, max_tree_depth, dense_mass
+        )
         starts = chains.start_chains(density, settings, seed, given)
         bar.set_description("sampling")
         bar.reset()
@@ -116,8 +113,7 @@ def fit(
         return packing.concatenate(parts).reshape(num_chains, *parts[0].shape)
 
     values, stats = jax.tree.map(by_chain, *results)
-    if relabel := getattr(model, "relabel", None):
-        values = relabel(values, values)
+    values = in_standard_order(problem, values)
 
     draws = {"chain": np.arange(num_chains), "draw": np.arange(num_samples)}
     made = {
@@ -127,7 +123,7 @@ def fit(
         "sampler": " + ".join(dict.fromkeys([*(type(m).__name__ for m in density.moves), "NUTS"])),
         "seed": seed,
         **settings._asdict(),
-        "dense_mass": int(dense_mass),
+        "dense_mass": int(settings.dense_mass),
         "seconds": time.perf_counter() - began,
         **{f"{package}_version": version(package) for package in ("phylo_ppl", "numpyro", "jax")},
     }
@@ -144,6 +140,24 @@ def fit(
         listed = "".join(f"\n- {problem}" for problem in problems)
         warnings.warn(f"This fit may not have converged.{listed}", ConvergenceWarning, stacklevel=2)
     return idata
+
+
+def sampler_settings(
+    model: ModelFunction,
+    density: chains.Density,
+    num_warmup: int,
+    target_accept_prob: float | None,
+    max_tree_depth: int = 10,
+    dense_mass: bool | None = None,
+) -> Settings:
+    """Check the options of `fit`, and fill in those that depend on the model."""
+    if target_accept_prob is None:
+        target_accept_prob = float(getattr(model, "target_accept_prob", None) or 0.8)
+    if not 0 < target_accept_prob < 1:
+        raise DataError(f"target_accept_prob={target_accept_prob!r} must lie between 0 and 1.")
+    if dense_mass is None:
+        dense_mass = 1 < density.size <= _MOST_FOR_DENSE_MASS
+    return Settings(num_warmup, target_accept_prob, max_tree_depth, dense_mass)
 
 
 def describe_model(model: ModelFunction) -> str:

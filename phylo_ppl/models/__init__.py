@@ -1,5 +1,6 @@
 """Ready-made models. Each takes options and returns a NumPyro function ``model(tree, data)``."""
 
+from phylo_ppl.models.averaging import rate_averaging
 from phylo_ppl.models.continuous import (
     brownian_motion,
     correlated_brownian_motion,
@@ -7,7 +8,9 @@ from phylo_ppl.models.continuous import (
     ornstein_uhlenbeck,
     pagel_lambda,
 )
+from phylo_ppl.models.correlated import pagel
 from phylo_ppl.models.discrete import hidden_rates, mk
+from phylo_ppl.models.hidden import covarion, free_hidden_rates, precursor
 from phylo_ppl.models.priors import Model, rate_scale
 from phylo_ppl.models.regression import pgls
 from phylo_ppl.models.thresholds import threshold
@@ -16,12 +19,17 @@ __all__ = [
     "Model",
     "brownian_motion",
     "correlated_brownian_motion",
+    "covarion",
     "early_burst",
+    "free_hidden_rates",
     "hidden_rates",
     "mk",
     "ornstein_uhlenbeck",
+    "pagel",
     "pagel_lambda",
     "pgls",
+    "precursor",
+    "rate_averaging",
     "rate_scale",
     "threshold",
 ]

@@ -1,11 +1,8 @@
 """`maximum_likelihood`: from a model, a tree and data to the best-fitting parameters."""
 
 import warnings
-from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any
 
-import jax
 import numpy as np
 
 from phylo_ppl.data import Tree
@@ -14,9 +11,8 @@ from phylo_ppl.inference.diagnostics import ConvergenceWarning
 from phylo_ppl.inference.fitting import chosen_seed
 from phylo_ppl.inference.likelihood import SiteNames
 from phylo_ppl.inference.optimization.curvature import Curvature
+from phylo_ppl.inference.optimization.memory import search_over
 from phylo_ppl.inference.optimization.result import MaximumLikelihood
-from phylo_ppl.inference.optimization.search import Search
-from phylo_ppl.inference.optimization.surface import Surface
 from phylo_ppl.inference.parallel import progress
 from phylo_ppl.inference.problem import ModelFunction, Problem
 
@@ -73,7 +69,7 @@ def maximum_likelihood(
     seed = chosen_seed(seed)
     problem = Problem.checked(model, tree, data)
     tree.require_root()
-    search = _search_over(problem, likelihood)
+    search = search_over(problem, likelihood)
     surface = search.surface
     with progress("maximizing", 0, progress_bar, delay=2) as bar:
         bar.unit = " starts"
@@ -96,28 +92,3 @@ def maximum_likelihood(
             stacklevel=2,
         )
     return result
-
-
-@dataclass(frozen=True)
-class _Request:
-    """A problem, equal to another with the same model object and the same numbers."""
-
-    problem: Problem = field(compare=False)
-    likelihood: SiteNames
-    contents: tuple
-
-
-def _search_over(problem: Problem, likelihood: SiteNames) -> Search:
-    """Prepare a search. Tracing takes longer than a small fit, so it is skipped where safe."""
-    # A user's function may read a variable that has changed since the last call.
-    if not getattr(problem.model, "is_immutable", False):
-        return Search.over(Surface.of(problem, likelihood))
-    leaves, structure = jax.tree.flatten((problem.tree, problem.data))
-    numbers = tuple((np.shape(leaf), np.asarray(leaf).tobytes()) for leaf in leaves)
-    names = likelihood if likelihood is None or isinstance(likelihood, str) else tuple(likelihood)
-    return _remembered_search(_Request(problem, names, (problem.model, structure, numbers)))
-
-
-@lru_cache(maxsize=4)
-def _remembered_search(request: _Request) -> Search:
-    return Search.over(Surface.of(request.problem, request.likelihood))

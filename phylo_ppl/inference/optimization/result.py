@@ -23,6 +23,7 @@ from phylo_ppl.inference.optimization.search import AGREEMENT
 from phylo_ppl.inference.optimization.surface import Point, Surface
 from phylo_ppl.inference.problem import ModelFunction, stored_name
 from phylo_ppl.inference.storage import FORMAT_VERSION, input_groups
+from phylo_ppl.inference.symmetry import in_standard_order
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -98,7 +99,7 @@ class MaximumLikelihood(Mapping[str, xr.DataArray]):
     @cached_property
     def estimates(self) -> xr.Dataset:
         """The parameters and the deterministic sites, with labelled axes."""
-        return self._labelled(self._point.values)
+        return self._labelled(self._values)
 
     @cached_property
     def standard_errors(self) -> xr.Dataset:
@@ -119,7 +120,7 @@ class MaximumLikelihood(Mapping[str, xr.DataArray]):
         """Return each parameter's `estimate`, `standard_error` and `note`."""
         rows = {}
         for name in self._surface.shapes:
-            axes, value = self._surface.axes[name], self._point.values[name]
+            axes, value = self._surface.axes[name], self._values[name]
             for index in np.ndindex(value.shape):
                 labels = [str(axes[dim].values[i]) for dim, i in zip(axes, index, strict=True)]
                 rows[f"{name}[{', '.join(labels)}]" if labels else name] = (
@@ -142,8 +143,14 @@ class MaximumLikelihood(Mapping[str, xr.DataArray]):
         return xr.DataTree.from_dict(groups | input_groups(self.tree, self.data))
 
     @cached_property
+    def _values(self) -> dict[str, np.ndarray]:
+        return in_standard_order(self._surface.problem, self._point.values)
+
+    @cached_property
     def _uncertainty(self) -> Uncertainty:
-        return self._curvature.uncertainty(self._surface)
+        parts = self._curvature.uncertainty(self._surface)
+        problem, values = self._surface.problem, self._point.values
+        return Uncertainty(*(in_standard_order(problem, values, part) for part in parts))
 
     def _noted(self, note: str) -> list[str]:
         table = self.table()

@@ -1,0 +1,264 @@
+"""Prior and posterior predictive checks: does the model give data like the observed ones?"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import xarray as xr
+from jax import Array
+from numpyro.distributions import ImproperUniform
+
+from phylo_ppl.analyses.draws import Draws, latent_draws, problem_of
+from phylo_ppl.analyses.trait_statistics import Clades, continuous_statistics, discrete_statistics
+from phylo_ppl.data import DataError, Tree, limits
+from phylo_ppl.data.errors import check_count, list_some
+from phylo_ppl.inference.batches import map_draws
+from phylo_ppl.inference.fitting import chosen_seed
+from phylo_ppl.inference.labels import parameter_groups, site_axes, state_space
+from phylo_ppl.inference.likelihood import observed_sites
+from phylo_ppl.inference.pointwise import batch_axes
+from phylo_ppl.inference.problem import (
+    ModelFunction,
+    Problem,
+    Site,
+    Trace,
+    chain_of,
+    is_data,
+    is_latent,
+    stored_name,
+    unwrap,
+)
+from phylo_ppl.inference.storage import input_groups
+
+_USUAL_DRAWS = 1000
+
+
+def posterior_predictive(
+    model: ModelFunction,
+    idata: Draws,
+    tree: Tree | None = None,
+    data: Any = None,
+    *,
+    num_draws: int | None = _USUAL_DRAWS,
+    seed: int | None = None,
+    progress_bar: bool = True,
+) -> xr.DataTree:
+    """Simulate new data at posterior draws, with statistics that see rate heterogeneity.
+
+    A tip that is missing or ambiguous in the data is left out of the simulations too.
+
+    Parameters
+    ----------
+    model, idata, tree, data, num_draws, progress_bar
+        As for `ancestral_states`. A single estimate, as from `maximum_likelihood`, is repeated.
+    seed : int, optional
+
+    Returns
+    -------
+    xarray.DataTree
+        With ArviZ's groups `posterior`, `posterior_predictive` and `observed_data`. For a discrete
+        site `trait` the last two hold `trait`, the position of each tip's state or -1, and
+        `trait_frequency`, `trait_parsimony`, `trait_frequency_spread` and
+        `trait_parsimony_spread`. Other sites get a `_mean` and an `_sd`. See `predictive_checks`.
+    """
+    problem = problem_of(model, idata, tree, data)
+    values, draws = problem.inspect(lambda trace: latent_draws(idata, trace, num_draws))
+    return _simulate(problem, "posterior", values, draws, seed, progress_bar)
+
+
+def prior_predictive(
+    model: ModelFunction,
+    tree: Tree,
+    data: Any,
+    *,
+    num_draws: int = _USUAL_DRAWS,
+    seed: int | None = None,
+    progress_bar: bool = True,
+) -> xr.DataTree:
+    """Simulate parameters and data from the prior. All else is as for `posterior_predictive`.
+
+    The groups of the result are `prior`, `prior_predictive` and `observed_data`.
+    """
+    check_count("num_draws", num_draws, 1)
+    problem = Problem.checked(model, tree, data)
+    problem.inspect(_check_prior_can_be_drawn)
+    draws = {"chain": np.arange(1), "draw": np.arange(num_draws)}
+    return _simulate(problem, "prior", {}, draws, seed, progress_bar)
+
+
+def predictive_checks(predicted: xr.DataTree) -> pd.DataFrame:
+    """Set each statistic of the data beside its predictive distribution.
+
+    Parameters
+    ----------
+    predicted : xarray.DataTree
+        The result of `posterior_predictive` or `prior_predictive`.
+
+    Returns
+    -------
+    pandas.DataFrame
+        The `observed` value; the `median` and central 95% interval of the simulated ones; and
+        `p_value`, the share of them above the observed value, with ties counted half. A value near
+        0 or 1 means that the model does not give data like these.
+    """
+    groups = getattr(predicted, "children", {})
+    group = groups.get("posterior_predictive", groups.get("prior_predictive"))
+    if group is None or "observed_data" not in groups:
+        raise DataError("Pass the result of posterior_predictive or prior_predictive.")
+    rows = {}
+    for name, simulated in group.data_vars.items():
+        if "statistic" not in simulated.attrs:
+            continue
+        observed = groups["observed_data"][name]
+        for index in np.ndindex(observed.shape):
+            own, value = simulated.values[..., *index].ravel(), observed.values[index]
+            labels = [str(observed[d].values[i]) for d, i in zip(observed.dims, index, strict=True)]
+            above = np.where(np.isclose(own, value, rtol=1e-12, atol=0), 0.5, own > value).mean()
+            rows[f"{name}[{', '.join(labels)}]" if labels else name] = (
+                value,
+                *np.quantile(own, [0.5, 0.025, 0.975]),
+                np.nan if np.isnan(value) else above,
+            )
+    columns = ["observed", "median", "2.5%", "97.5%", "p_value"]
+    return pd.DataFrame(list(rows.values()), list(rows), columns).rename_axis("statistic")
+
+
+def _check_prior_can_be_drawn(trace: Trace) -> None:
+    faults = [name for name in observed_sites(trace) if not is_data(trace[name])]
+    faults += [
+        name
+        for name, site in trace.items()
+        if is_latent(site) and isinstance(unwrap(site["fn"])[0], ImproperUniform)
+    ]
+    if faults:
+        raise DataError(
+            f"{list_some(faults)} is a factor or an improper prior, which simulation would ignore. "
+            "Fit the model with its data masked, and pass those draws to posterior_predictive."
+        )
+
+
+@dataclass(frozen=True)
+class _Replicated:
+    """A data site, with the axes of its values and statistics."""
+
+    name: str
+    batch: dict[str, list[Any]]
+    event: dict[str, list[Any]]
+    states: tuple[str, ...]
+    """Empty unless the site is a `PhyloCTMC`."""
+
+    @classmethod
+    def of(cls, problem: Problem, site: Site) -> "_Replicated":
+        base, tips = unwrap(site["fn"])[0], list(problem.tree.tip_names)
+        batch = batch_axes(problem, site)
+        states: tuple[str, ...] = ()
+        shape: tuple[int, ...] = base.event_shape
+        if (chain := chain_of(site)) is not None:
+            if (chain.tree.tip_names, chain.tree.num_nodes) != (
+                tuple(tips),
+                problem.tree.num_nodes,
+            ):
+                raise DataError(f"The site {site['name']!r} is on another tree than the fit.")
+            shape, states = shape[:1], state_space(problem, chain, site["value"]).observed
+        event: dict[str, list[Any]] = {
+            f"{stored_name(site['name'])}_event_{n}": list(range(s)) for n, s in enumerate(shape)
+        }
+        if hasattr(base, "tree") and shape[:1] == (len(tips),):
+            event = {"tip": tips} | dict(list(event.items())[1:])
+        return cls(site["name"], batch, event, states)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(len, (self.batch | self.event).values()))
+
+    def describe(self, site: Site, key: Array | None, clades: Clades) -> dict[str, Array]:
+        """Return the data, or with a key new data that have the same gaps, and their statistics."""
+        base, mask = unwrap(site["fn"])
+        batch_shape = self.shape[: len(self.batch)]
+        observed = jnp.broadcast_to(site["value"], batch_shape + base.event_shape)
+        value = observed if key is None else base.expand(batch_shape).sample(key)
+        mask = mask[(..., *[None] * len(self.event))]
+        if not self.states:
+            value = jnp.where(mask & ~jnp.isnan(observed), value, jnp.nan)
+            return {"": value} | (continuous_statistics(value) if value.ndim else {})
+        is_certain = mask & ((observed > 0).sum(-1) == 1) & ~jnp.isnan(value[..., 0])
+        states = jnp.where(is_certain, value.argmax(-1), -1)
+        statistics = discrete_statistics(base.tree.parent, clades, states, len(self.states))
+        return {"": states.astype(np.min_scalar_type(-len(self.states)))} | statistics
+
+    def labelled(
+        self, values: dict[str, np.ndarray], leading: dict[str, Any], prefix: str
+    ) -> dict[str, xr.DataArray]:
+        """Label what `describe` returned, for draws along one first axis."""
+        found = {}
+        for statistic, value in values.items():
+            axes = list((self.batch | self.event).items())[: -1 if statistic else None]
+            axes += [("state", list(self.states))] * (statistic == "frequency")
+            own = {(prefix if d in ("state", "character") else "") + d: v for d, v in axes}
+            found["_".join(filter(None, [stored_name(self.name), statistic]))] = xr.DataArray(
+                value.reshape([*map(len, (leading | own).values())]),
+                leading | own,
+                [*leading, *own],
+                attrs={"statistic": statistic} if statistic else {},
+            )
+        return found
+
+
+def _simulate(
+    problem: Problem,
+    group: str,
+    values: dict[str, np.ndarray],
+    draws: dict[str, np.ndarray],
+    seed: int | None,
+    progress_bar: bool,
+) -> xr.DataTree:
+    sites = problem.inspect(
+        lambda trace: [_Replicated.of(problem, site) for site in trace.values() if is_data(site)]
+    )
+    if not sites:
+        raise DataError("The model has no observed site to simulate. Give one data with obs=.")
+    num_draws, seed = math.prod(map(len, draws.values())), chosen_seed(seed)
+    size = num_draws * sum(math.prod(site.shape) for site in sites)
+    limits.enforce("MAX_DENSITIES", size, "draws x observations (num_draws= keeps fewer draws)")
+    clades = Clades.of(problem.tree)
+
+    def of_draw(trace: Trace, index: Array) -> tuple:
+        keys = jax.random.split(jax.random.key(index), len(sites))
+        drawn = {
+            name: site["value"]
+            for name, site in trace.items()
+            if not values and (is_latent(site) or site["type"] == "deterministic")
+        }
+        return drawn, [s.describe(trace[s.name], keys[n], clades) for n, s in enumerate(sites)]
+
+    def of_data(trace: Trace, _: Array) -> list[dict[str, Array]]:
+        return [site.describe(trace[site.name], None, clades) for site in sites]
+
+    offset = int(np.random.default_rng(seed).integers(2**62))
+    try:
+        batches = list(map_draws(of_draw, problem, values, num_draws, group, progress_bar, offset))
+    except NotImplementedError:
+        names = list_some([site.name for site in sites])
+        raise DataError(f"The distribution of {names} has no sample method.") from None
+    drawn, simulated = jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
+    observed = next(map_draws(of_data, problem, values, 1, group, progress_bar=False))
+
+    def dataset(described: list[dict[str, np.ndarray]], leading: dict[str, Any]) -> xr.Dataset:
+        variables: dict[str, xr.DataArray] = {}
+        for site, own in zip(sites, described, strict=True):
+            prefix = f"{stored_name(site.name)}_" * (len(sites) > 1)
+            variables |= site.labelled(own, leading, prefix)
+        return xr.Dataset(variables)
+
+    groups = parameter_groups(site_axes(problem), values | drawn, draws)
+    groups[group] = groups.pop("posterior")
+    groups |= {
+        "/": xr.Dataset(attrs={"seed": seed}),
+        f"{group}_predictive": dataset(simulated, draws),
+        "observed_data": dataset(observed, {}),
+    }
+    return xr.DataTree.from_dict(groups | input_groups(problem.tree, problem.data))

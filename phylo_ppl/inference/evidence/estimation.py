@@ -1,0 +1,216 @@
+"""`marginal_likelihood`: the probability of the data under a model, with its Monte Carlo error."""
+
+import math
+import time
+import warnings
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpyro.distributions import ImproperUniform
+
+from phylo_ppl.data import DataError, Tree
+from phylo_ppl.data.arrays import is_traced
+from phylo_ppl.data.errors import check_choice, check_count, count
+from phylo_ppl.inference import chains
+from phylo_ppl.inference.batches import map_draws
+from phylo_ppl.inference.diagnostics import ConvergenceWarning
+from phylo_ppl.inference.evidence.bridges import Estimate, cross
+from phylo_ppl.inference.evidence.path import Path
+from phylo_ppl.inference.evidence.stones import Stone, Walkers, lay_stones, rhat
+from phylo_ppl.inference.fitting import chosen_seed, describe_model, sampler_settings
+from phylo_ppl.inference.likelihood import (
+    SiteNames,
+    count_observations,
+    likelihood_sites,
+    observed_sites,
+)
+from phylo_ppl.inference.parallel import progress
+from phylo_ppl.inference.problem import ModelFunction, Problem, Trace, chain_of, is_latent, unwrap
+from phylo_ppl.inference.symmetry import relabelling
+
+_MOST_DOUBLINGS = 3
+_LARGEST_RHAT = 1.2
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MarginalLikelihood:
+    """What `marginal_likelihood` returns. Compare several with `bayes_factors`.
+
+    Attributes
+    ----------
+    log_marginal_likelihood : float
+        The natural logarithm; also ``float(result)``.
+    error : float
+        Its Monte Carlo standard error.
+    powers : tuple of float
+        The stepping stones, from the posterior at 1 to the reference at 0.
+    reference : {"fitted", "prior"}
+    num_draws : int
+        On all stones together.
+    """
+
+    log_marginal_likelihood: float
+    error: float
+    powers: tuple[float, ...]
+    reference: str
+    num_draws: int
+    num_observations: int
+    seed: int
+    seconds: float
+    model: ModelFunction
+    tree: Tree
+    data: Any
+
+    def __float__(self) -> float:
+        return self.log_marginal_likelihood
+
+    def __repr__(self) -> str:
+        return (
+            f"Log marginal likelihood of {describe_model(self.model).splitlines()[0]}\n"
+            f"{self.log_marginal_likelihood:.3f} +/- {self.error:.3f} (Monte Carlo standard error; "
+            f"{count(self.num_draws, 'draw')} on {count(len(self.powers), 'stone')})"
+        )
+
+
+def marginal_likelihood(
+    model: ModelFunction,
+    tree: Tree,
+    data: Any,
+    *,
+    target_error: float = 0.2,
+    num_samples: int = 250,
+    num_warmup: int = 500,
+    num_chains: int = 4,
+    seed: int | None = None,
+    reference: Literal["fitted", "prior"] = "fitted",
+    likelihood: SiteNames = None,
+    progress_bar: bool = True,
+    target_accept_prob: float | None = None,
+) -> MarginalLikelihood:
+    """Estimate a model's marginal likelihood by generalized stepping stones.
+
+    The stones lead from the posterior to a reference distribution that is fitted to it (Xie et
+    al. 2011; Fan et al. 2011), and are laid as closely as the draws show to be necessary. The
+    sampler is that of `fit`, so a model may have discrete sites and rate shifts.
+
+    Parameters
+    ----------
+    model, tree, data, num_chains, seed, progress_bar, target_accept_prob
+        As for `fit`. Every prior must be proper.
+    target_error : float
+        The draws are doubled, up to three times, while the standard error is above this.
+    num_samples : int
+        The first draws of each chain on each stone.
+    num_warmup : int
+        The draws that tune each chain. The reference is fitted to their second half.
+    reference : {"fitted", "prior"}
+        "prior" gives the original stepping stones: slower, but they also count modes that are
+        mirror images of each other. It is used anyway if the chains disagree, or if a ready-made
+        model has such modes.
+    likelihood : str or sequence of str, optional
+        The sites that make up the likelihood. By default all observed ones; a model with a
+        `numpyro.factor` must say. The others belong to the prior, which is then normalized by a
+        second estimate.
+
+    Returns
+    -------
+    MarginalLikelihood
+
+    Warns
+    -----
+    ConvergenceWarning
+        If the chains disagree, or the error stays above twice `target_error`.
+    """
+    for name, number, least in [
+        ("num_samples", num_samples, 20),
+        ("num_warmup", num_warmup, 40),
+        ("num_chains", num_chains, 1),
+    ]:
+        check_count(name, number, least)
+    check_choice("reference", reference, ("fitted", "prior"))
+    if not target_error > 0:
+        raise DataError(f"target_error={target_error!r} must be above 0.")
+    seed, began = chosen_seed(seed), time.perf_counter()
+    problem = Problem.checked(model, tree, data)
+    tree.require_root()
+    sites, has_other_sites = problem.inspect(lambda trace: _checked_sites(trace, likelihood))
+    may_fit = reference == "fitted" and relabelling(problem) is None
+    generator = np.random.default_rng(seed)
+
+    def integrate(left_out: tuple[str, ...]) -> tuple[Estimate, list[Stone], str]:
+        with progress("compiling", 0, progress_bar) as bar:
+            path = Path.of(problem, left_out)
+            settings = sampler_settings(model, path.density, num_warmup, target_accept_prob)
+            first = int(generator.integers(2**31))
+            states = chains.start_chains(path.density, settings, first, [{}] * num_chains, 1.0)
+            bar.set_description("stepping stones")
+            walkers = Walkers(path, settings, states, 1.0, bar)
+            stones, used = lay_stones(walkers, num_samples, may_fit, generator)
+            return _refined(stones, target_error), stones, used
+
+    (value, error), stones, used = integrate(())
+    if has_other_sites:
+        prior = integrate(sites)[0]
+        value, error = value - prior.value, math.hypot(error, prior.error)
+    _warn_if_unsure(stones, error, target_error)
+
+    def observations(trace: Trace, _: Any) -> Any:
+        return sum(count_observations(trace[name], tree.num_tips) for name in sites)
+
+    return MarginalLikelihood(
+        value,
+        error,
+        tuple(float(stone.power) for stone in stones),
+        used,
+        sum(stone.draws.size for stone in stones),
+        int(next(map_draws(observations, problem, {}, 1, "", progress_bar=False))[0]),
+        seed,
+        time.perf_counter() - began,
+        model,
+        tree,
+        problem.data,
+    )
+
+
+def _refined(stones: list[Stone], target_error: float) -> Estimate:
+    for doublings in range(_MOST_DOUBLINGS + 1):
+        estimate = cross([stone.power for stone in stones], [stone.draws for stone in stones])
+        if estimate.error <= target_error or doublings == _MOST_DOUBLINGS:
+            break
+        for stone in stones:
+            stone.double()
+    return estimate
+
+
+def _checked_sites(trace: Trace, likelihood: SiteNames) -> tuple[tuple[str, ...], bool]:
+    """Return the likelihood's sites, and whether other observed sites weigh on the prior."""
+    for name, site in trace.items():
+        if (chain := chain_of(site)) is not None:
+            chain.require_distribution("there is no marginal likelihood")
+        if is_latent(site):
+            prior, mask = unwrap(site["fn"])
+            is_whole = site["scale"] is None and not is_traced(mask) and np.all(mask)
+            if isinstance(prior, ImproperUniform) or not is_whole:
+                raise DataError(
+                    f"The prior of {name!r} is improper, masked or scaled, so it does not "
+                    "integrate to 1, and the marginal likelihood would be an arbitrary number. "
+                    "Give the site a proper prior."
+                )
+    sites = likelihood_sites(trace, likelihood)
+    return sites, len(sites) < len(observed_sites(trace))
+
+
+def _warn_if_unsure(stones: list[Stone], error: float, target_error: float) -> None:
+    problems = []
+    if (worst := max(rhat(stone.draws) for stone in stones[:-1])) > _LARGEST_RHAT:
+        problems.append(f"The chains disagree (R-hat {worst:.2f}), so its error may be too small.")
+    if error > 2 * target_error:
+        problems.append(f"Its error is {error:.2g}, against a target of {target_error:g}.")
+    if problems:
+        warnings.warn(
+            f"This marginal likelihood is uncertain. {' '.join(problems)} Raise num_samples and "
+            "num_warmup, and check that fit converges on this model.",
+            ConvergenceWarning,
+            stacklevel=3,
+        )

@@ -1,0 +1,161 @@
+"""Laying the stones between a posterior and its reference, and sampling on each."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from phylo_ppl.data import DataError
+from phylo_ppl.inference import chains
+from phylo_ppl.inference.evidence.bridges import Bridge
+from phylo_ppl.inference.evidence.path import POSITION, Path
+from phylo_ppl.inference.evidence.reference import Mixture
+from phylo_ppl.inference.evidence.shift_reference import ShiftReference
+from phylo_ppl.inference.kernel import Settings, State
+from phylo_ppl.inference.parallel import Report, in_threads
+from phylo_ppl.inference.target import Point
+
+_MOST_STONES = 500
+_DEVIATIONS_A_STEP = 1.5
+_LONGEST_STEP = 5.0
+_GOOD_OVERLAP = 0.3
+# Stones would cost a local clock far more than many draws at its two ends do.
+_LEAST_OVERLAP = 0.03
+_DISAGREEMENT = 1.1
+
+
+@dataclass
+class Stone:
+    """One power of the path, with a way to draw more log weights: some for each chain."""
+
+    power: float
+    draw: Callable[[int], np.ndarray]
+    draws: np.ndarray = field(init=False)
+
+    def start(self, count: int) -> "Stone":
+        """Make the first draws."""
+        self.draws = self._checked(count)
+        return self
+
+    def double(self) -> None:
+        """Make as many draws again."""
+        self.draws = np.concatenate([self.draws, self._checked(self.draws.shape[1])], axis=1)
+
+    def _checked(self, count: int) -> np.ndarray:
+        # To the sampler too, a point without a density is outside the posterior.
+        return np.nan_to_num(self.draw(count), nan=-np.inf, posinf=1e100, neginf=-np.inf)
+
+
+@dataclass
+class Walkers:
+    """Chains at one power of a path."""
+
+    path: Path
+    settings: Settings
+    states: Sequence[State]
+    power: float
+    bar: tqdm
+
+    def advance(self, count: int) -> list[tuple[dict[str, Any], dict[str, np.ndarray]]]:
+        """Return each chain's next draws and sample stats."""
+
+        def run(state: State, report: Report) -> tuple:
+            density = self.path.density
+            return chains.continue_chain(density, self.settings, state, count, report, self.power)
+
+        results = list(in_threads(run, self.states, self.bar))
+        self.states = [state for state, _, _ in results]
+        return [(values, stats) for _, values, stats in results]
+
+    def log_weights(self, count: int) -> np.ndarray:
+        """Return the next log weights."""
+        return np.array([stats["total_log_likelihood"] for _, stats in self.advance(count)])
+
+    def branch(self, path: Path, power: float, generator: np.random.Generator) -> "Walkers":
+        """Return chains that go on from these at another power, with other random numbers."""
+        states = [chains.reseeded(state, int(generator.integers(2**62))) for state in self.states]
+        return Walkers(path, self.settings, states, power, self.bar)
+
+
+def rhat(draws: np.ndarray) -> float:
+    """Return the largest R-hat of draws with axes (chains, draws, ...)."""
+    from arviz_stats.base import array_stats
+
+    half = draws.shape[1] // 2
+    draws = draws if len(draws) > 1 else draws[0, : 2 * half].reshape(2, half, *draws.shape[2:])
+    with np.errstate(all="ignore"):
+        values = array_stats.rhat(draws.reshape(*draws.shape[:2], -1), chain_axis=0, draw_axis=1)
+    return float(np.nan_to_num(values, nan=1.0).max(initial=1.0))
+
+
+def lay_stones(
+    walkers: Walkers, count: int, may_fit: bool, generator: np.random.Generator
+) -> tuple[list[Stone], str]:
+    """Warm the chains up, and return stones from power 1 to 0 with the name of the reference."""
+    path, half = walkers.path, walkers.settings.num_warmup // 2
+    walkers.advance(walkers.settings.num_warmup - half)
+    pilot = [values for values, _ in walkers.advance(half)]
+    if may_fit and ShiftReference.suits(path.density):
+        top, bottom = _ends_for_shifts(walkers, pilot, count, generator)
+        if Bridge.between(top.draws, bottom.draws, 1.0).overlap > _LEAST_OVERLAP:
+            return [top, bottom], "fitted"
+    positions = np.array([values[POSITION] for values in pilot])
+    # Chains that stay in different modes say nothing of their weights; the prior is safe then.
+    if may_fit and positions.size and rhat(positions[..., :100]) < _DISAGREEMENT:
+        path = path.starting_from(Mixture.fitted(np.concatenate(positions)))
+
+    def from_reference(count: int) -> np.ndarray:
+        total, offset = count * len(pilot), int(generator.integers(2**62))
+        return path.draw_from_reference(total, offset).reshape(-1, count)
+
+    # These draws cost one likelihood each, far less than a chain's.
+    bottom = Stone(0.0, from_reference).start(4 * count)
+    possible = bottom.draws[np.isfinite(bottom.draws)]
+    stones: list[Stone] = []
+    power = 1.0
+    while len(stones) < _MOST_STONES:
+        walkers = walkers.branch(path, power, generator)
+        if stones:
+            walkers.advance(-(-count // 5))
+        stones.append(Stone(power, walkers.log_weights).start(count))
+        if Bridge.between(stones[-1].draws, possible, power).overlap > _GOOD_OVERLAP:
+            return [*stones, bottom], "fitted" if path.is_fitted else "prior"
+        step = _DEVIATIONS_A_STEP / max(stones[-1].draws.std(), 1e-9)
+        power = max(power - step, power / _LONGEST_STEP)
+    raise DataError(
+        f"{_MOST_STONES} stepping stones did not reach from the posterior to its reference. Check "
+        "that fit converges on this model, and that its priors are not absurdly vague."
+    )
+
+
+def _ends_for_shifts(
+    walkers: Walkers, pilot: list[dict[str, Any]], count: int, generator: np.random.Generator
+) -> tuple[Stone, Stone]:
+    density = walkers.path.density
+    site = density.moves[0].site
+
+    def point(values: dict[str, Any], draw: int) -> Point:
+        return Point(values[POSITION][draw], {site: values[site][draw]})
+
+    points = (point(values, draw) for values in pilot for draw in range(len(values[POSITION])))
+    reference = ShiftReference.of(density, walkers.states[0].tuning[0], points)
+    example = point(pilot[0], 0)
+    reference.log_weight(example, 0, is_redrawn=False)  # so that threads do not each compile it
+
+    def weigh(drawn: Sequence[dict[str, Any] | None], count: int) -> np.ndarray:
+        def run(task: tuple, report: Report) -> list[float]:
+            values, first, logs = *task, []
+            for draw in range(count):
+                at = example if values is None else point(values, draw)
+                logs.append(reference.log_weight(at, first + draw, is_redrawn=values is None))
+                report(int(values is None))
+            return logs
+
+        tasks = [(values, int(generator.integers(2**62))) for values in drawn]
+        return np.array(list(in_threads(run, tasks, walkers.bar)))
+
+    top = Stone(1.0, lambda count: weigh([v for v, _ in walkers.advance(count)], count))
+    bottom = Stone(0.0, lambda count: weigh([None] * len(pilot), count))
+    return top.start(count), bottom.start(count)
