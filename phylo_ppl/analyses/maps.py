@@ -144,7 +144,11 @@ def _draw_events(
     ends = states[history, process.parent[0][node]], states[history, node]
     branches = paths.Branches(matrix, *map(np.asarray, (time, *ends)))
     if so_far + batches_left * paths.most_changes(rates, branches) > limits.MAX_MAP_EVENTS:
-        _check_room(so_far + batches_left * paths.estimate_changes(rates, branches))
+        expected = paths.estimate_changes(rates, branches)
+        each = np.sort(np.bincount(history // math.prod(shape[1:]), expected, shape[0]))
+        # Under a heavy-tailed posterior the busiest draw says little about those to come.
+        typical = each[:-1].mean() if len(each) > 1 else each[0]
+        _check_room(so_far + each.sum() + (batches_left - 1) * len(each) * typical)
     if isinstance(process, SSEProcess):
         flows = jax.tree.map(lambda array: array.reshape(-1, *array.shape[len(shape) :]), drawn.law)
         tops = process.ages[history // math.prod(shape[1:]), process.parent[0][node]]

@@ -78,9 +78,12 @@ def most_changes(rates: np.ndarray, branches: Branches) -> float:
     return float(np.sum(2 * _ticks(rates, branches) + 2 * rates.shape[-1]))
 
 
-def estimate_changes(rates: np.ndarray, branches: Branches) -> float:
-    """Return the changes that `draw_paths` is expected to make, less those close to another."""
-    return sum(chunk.expected_intervals() for _, chunk in _chunks(rates, branches))
+def estimate_changes(rates: np.ndarray, branches: Branches) -> np.ndarray:
+    """Return the expected changes on each branch, less those that are close to another."""
+    expected = np.zeros(len(branches.time))
+    for rows, chunk in _chunks(rates, branches):
+        expected[rows] = chunk.expected_intervals()
+    return expected
 
 
 def _ticks(rates: np.ndarray, branches: Branches) -> np.ndarray:
@@ -153,9 +156,9 @@ class _Chunk:
             change = change @ change + change * (stay[:, None] + stay[..., None])
             hazard = 2 * hazard
 
-    def expected_intervals(self) -> float:
-        """Return the expected number of short intervals that hold a change."""
-        total = float(np.count_nonzero(self.halvings == 0))
+    def expected_intervals(self) -> np.ndarray:
+        """Return each branch's expected number of short intervals that hold a change."""
+        expected = np.ones(len(self.halvings))
         for level, (change, stay) in enumerate(self.ladder):
             if level == 0:
                 counts = change
@@ -164,8 +167,8 @@ class _Chunk:
             whole = np.flatnonzero(self.halvings == level + 1)
             first, last = self.branches.first[whole], self.branches.last[whole]
             chances = self._midpoint_weights(level, whole, first, last).sum(1)
-            total += np.sum(counts[whole, first, last] / np.where(chances > 0, chances, 1))
-        return total
+            expected[whole] = counts[whole, first, last] / np.where(chances > 0, chances, 1)
+        return expected
 
     def draw(self, rng: np.random.Generator) -> Iterator[Jumps]:
         """Yield the changes in order of branch and time, a bounded number at once."""

@@ -152,6 +152,17 @@ def test_too_many_changes_are_refused_before_any_is_drawn(monkeypatch):
         draw(PAIR, np.eye(2), 40 * (1 - np.eye(2)), 1000)
 
 
+def test_one_busy_draw_is_not_taken_for_the_rest(monkeypatch):
+    def model(tree, tips):
+        numpyro.sample(
+            "trait", pp.Mk(tree, numpyro.sample("rate", dist.Exponential()), 2), obs=tips
+        )
+
+    monkeypatch.setattr(limits, "MAX_MAP_EVENTS", 20_000)
+    rates = {"rate": np.r_[5000, np.full(1999, 0.01)]}
+    assert 9000 < pp.stochastic_maps(model, rates, PAIR, np.eye(2), seed=1).changes().sum() < 20_000
+
+
 def test_each_map_uses_its_own_draw_and_branch_lengths():
     def model(tree, tips):
         rate, scale = (numpyro.sample(name, dist.Exponential()) for name in ("rate", "scale"))

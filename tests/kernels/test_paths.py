@@ -115,7 +115,7 @@ def test_thousands_of_changes_on_one_branch_are_all_drawn():
 def test_the_estimates_bracket_the_number_of_changes(rates, time):
     branches = repeated(time, 0, 1, 300)
     drawn = len(paths.draw_paths(rates[None], branches, np.random.default_rng(5)).branch)
-    assert 0.5 * drawn < paths.estimate_changes(rates[None], branches) < 1.15 * drawn
+    assert 0.5 * drawn < paths.estimate_changes(rates[None], branches).sum() < 1.15 * drawn
     assert drawn < paths.most_changes(rates[None], branches)
 
 
