@@ -30,7 +30,8 @@ XML = """<beast>
 <alignment id="alignment" dataType="binary">{sequences}</alignment>
 <patterns id="patterns" strip="false"><alignment idref="alignment"/></patterns>
 <newick id="start" usingDates="false">{newick}</newick>
-<treeModel id="tree"><newick idref="start"/></treeModel>
+<treeModel id="tree"><newick idref="start"/>
+  <rootHeight><parameter id="height"/></rootHeight></treeModel>
 <randomLocalClockModel id="clock" ratesAreMultipliers="false"><treeModel idref="tree"/>
   <rates><parameter id="relative"/></rates>
   <rateIndicator><parameter id="changes"/></rateIndicator>
