@@ -31,7 +31,8 @@ XML = """<beast>
 <patterns id="patterns" strip="false"><alignment idref="alignment"/></patterns>
 <newick id="start" usingDates="false">{newick}</newick>
 <treeModel id="tree"><newick idref="start"/>
-  <rootHeight><parameter id="height"/></rootHeight></treeModel>
+  <rootHeight><parameter id="height"/></rootHeight>
+  <nodeHeights internalNodes="true"><parameter id="heights"/></nodeHeights></treeModel>
 <randomLocalClockModel id="clock" ratesAreMultipliers="false"><treeModel idref="tree"/>
   <rates><parameter id="relative"/></rates>
   <rateIndicator><parameter id="changes"/></rateIndicator>
