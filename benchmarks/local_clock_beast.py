@@ -50,7 +50,8 @@ XML = """<beast>
 <operators id="operators">
   <scaleOperator scaleFactor="0.75" weight="3"><parameter idref="mean_rate"/></scaleOperator>
   <deltaExchange delta="0.1" weight="3"><parameter idref="frequency"/></deltaExchange>
-  <scaleOperator scaleFactor="0.75" weight="15"><parameter idref="relative"/></scaleOperator>
+  <scaleOperator scaleFactor="0.75" weight="15" ignoreBounds="true">
+    <parameter idref="relative"/></scaleOperator>
   <bitFlipOperator weight="15"><parameter idref="changes"/></bitFlipOperator>
 </operators>
 <mcmc chainLength="{states}" autoOptimize="true">

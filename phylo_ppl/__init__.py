@@ -82,6 +82,7 @@ if TYPE_CHECKING:
         plot_maps,
         plot_pies,
         plot_rates,
+        plot_shifts,
         plot_states,
         plot_tree,
     )
@@ -161,6 +162,7 @@ __all__ = [
     "plot_maps",
     "plot_pies",
     "plot_rates",
+    "plot_shifts",
     "plot_states",
     "plot_tree",
     "posterior_coefficients",

@@ -11,8 +11,8 @@ from jax import Array
 from numpyro.distributions import Distribution
 
 from phylo_ppl.analyses.draws import Draws, latent_draws, problem_of
+from phylo_ppl.analyses.posterior import choose_among
 from phylo_ppl.data import DataError, Tree
-from phylo_ppl.data.errors import list_some, unknown_name
 from phylo_ppl.data.labelling import node_coords
 from phylo_ppl.distributions import RateShifts
 from phylo_ppl.inference.batches import map_draws
@@ -45,7 +45,7 @@ def branch_rates(
     problem = problem_of(model, idata, tree, data)
 
     def read(trace: Trace) -> tuple:
-        name = _choose(trace, site, "branch rates", _has_branch_rates)
+        name = _choose(clock_sites(trace), site, "branch rates")
         if unwrap(trace[name]["fn"])[0].branch_rates.ndim > 1:
             raise DataError(
                 f"The site {name!r} has several sets of branch rates. Record the one that you "
@@ -141,7 +141,7 @@ def _all_shifts(problem: Problem, idata: Draws, site: str | None) -> tuple[pd.Da
     """Return a row for each shift of each draw, and the number of draws."""
 
     def read(trace: Trace) -> tuple:
-        name = _choose(trace, site, "rate shifts", lambda base: isinstance(base, RateShifts))
+        name = _choose(shift_sites(trace), site, "rate shifts")
         return Wiring.find(name, trace), *latent_draws(idata, trace, None)
 
     wiring, values, draws = problem.inspect(read)
@@ -162,18 +162,21 @@ def _all_shifts(problem: Problem, idata: Draws, site: str | None) -> tuple[pd.Da
     return pd.concat(rows(), ignore_index=True), num_draws
 
 
-def _has_branch_rates(base: Distribution) -> bool:
-    return getattr(base, "branch_rates", None) is not None
+def clock_sites(trace: Trace) -> list[str]:
+    """Return the sites that have `branch_rates`."""
+    return _sites(trace, lambda base: getattr(base, "branch_rates", None) is not None)
 
 
-def _choose(
-    trace: Trace, wanted: str | None, what: str, has_it: Callable[[Distribution], bool]
-) -> str:
-    names = [n for n, s in trace.items() if s["type"] == "sample" and has_it(unwrap(s["fn"])[0])]
+def shift_sites(trace: Trace) -> list[str]:
+    """Return the sites that are `RateShifts`."""
+    return _sites(trace, lambda base: isinstance(base, RateShifts))
+
+
+def _sites(trace: Trace, is_wanted: Callable[[Distribution], bool]) -> list[str]:
+    return [n for n, s in trace.items() if s["type"] == "sample" and is_wanted(unwrap(s["fn"])[0])]
+
+
+def _choose(names: list[str], wanted: str | None, what: str) -> str:
     if not names:
         raise DataError(f"The model has no site with {what}.")
-    if wanted is None and len(names) > 1:
-        raise DataError(f"The model has several sites: {list_some(names)}. Choose one with site=.")
-    if wanted is not None and wanted not in names:
-        raise unknown_name(f"site with {what}", wanted, names)
-    return wanted or names[0]
+    return choose_among(names, wanted, f"site with {what}")

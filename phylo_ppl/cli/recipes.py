@@ -41,6 +41,8 @@ STRUCTURE = Option("structure", "which rates are free", choices=STRUCTURES)
 ROOT = Option("root", "the root's state", choices=["flat", "stationary", "fitzjohn", "estimated"])
 CLASSES = Option("classes", "the number of hidden classes", type=int, metavar="N")
 SWITCHING = Option("switching", "between neighbouring classes, or all", choices=["ladder", "all"])
+MULTIPLY = Option("multiply", "shifts multiply the rate, not replace it", action="store_true")
+KIND = Option("kind", "of relaxed clock", choices=["uncorrelated", "shrinkage"])
 
 RECIPES = {
     "mk": Recipe(
@@ -52,6 +54,16 @@ RECIPES = {
         "a discrete trait with slow and fast hidden classes",
         models.hidden_rates,
         options=[CLASSES, SWITCHING, STRUCTURE, ROOT],
+    ),
+    "local-clock": Recipe(
+        "a discrete trait whose rate shifts in clades that are not known",
+        models.random_local_clock,
+        options=[MULTIPLY, STRUCTURE, ROOT],
+    ),
+    "relaxed-clock": Recipe(
+        "a discrete trait with a rate for each branch",
+        models.relaxed_clock,
+        options=[KIND, STRUCTURE, ROOT],
     ),
 }
 

@@ -1,6 +1,7 @@
 """Ready-made models. Each takes options and returns a NumPyro function ``model(tree, data)``."""
 
 from phylo_ppl.models.averaging import rate_averaging
+from phylo_ppl.models.clocks import clade_clock, random_local_clock, relaxed_clock, strict_clock
 from phylo_ppl.models.continuous import (
     brownian_motion,
     correlated_brownian_motion,
@@ -18,6 +19,7 @@ from phylo_ppl.models.thresholds import threshold
 __all__ = [
     "Model",
     "brownian_motion",
+    "clade_clock",
     "correlated_brownian_motion",
     "covarion",
     "early_burst",
@@ -29,7 +31,10 @@ __all__ = [
     "pagel_lambda",
     "pgls",
     "precursor",
+    "random_local_clock",
     "rate_averaging",
     "rate_scale",
+    "relaxed_clock",
+    "strict_clock",
     "threshold",
 ]

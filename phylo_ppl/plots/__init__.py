@@ -4,6 +4,7 @@ from phylo_ppl.plots.changes import plot_changes, plot_changes_through_time
 from phylo_ppl.plots.histories import plot_map, plot_maps
 from phylo_ppl.plots.nodes import plot_pies, plot_states
 from phylo_ppl.plots.rates import plot_rates
+from phylo_ppl.plots.shifts import plot_shifts
 from phylo_ppl.plots.trees import plot_tree
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "plot_maps",
     "plot_pies",
     "plot_rates",
+    "plot_shifts",
     "plot_states",
     "plot_tree",
 ]
