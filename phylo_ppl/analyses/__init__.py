@@ -9,7 +9,9 @@ from phylo_ppl.analyses.rate_matrix import rate_matrix
 from phylo_ppl.analyses.rate_structures import rate_probabilities, rate_structures
 from phylo_ppl.analyses.root_sensitivity import root_sensitivity
 from phylo_ppl.analyses.selection import aic_table, bayes_factors, likelihood_ratio_test
-from phylo_ppl.analyses.shifts import branch_rates, shift_probabilities, shift_table
+from phylo_ppl.analyses.shifts import branch_rates, shift_clades, shift_probabilities, shift_table
+from phylo_ppl.analyses.skyline_maxima import skyline_search, skyline_test
+from phylo_ppl.analyses.through_time import lineages_through_time, rates_through_time
 from phylo_ppl.analyses.warning_signs import warning_signs
 
 __all__ = [
@@ -20,6 +22,7 @@ __all__ = [
     "expected_changes",
     "leave_one_out",
     "likelihood_ratio_test",
+    "lineages_through_time",
     "no_common_mechanism",
     "parsimony",
     "parsimony_score",
@@ -29,9 +32,13 @@ __all__ = [
     "rate_matrix",
     "rate_probabilities",
     "rate_structures",
+    "rates_through_time",
     "root_sensitivity",
+    "shift_clades",
     "shift_probabilities",
     "shift_table",
+    "skyline_search",
+    "skyline_test",
     "stochastic_maps",
     "warning_signs",
 ]

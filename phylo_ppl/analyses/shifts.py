@@ -137,6 +137,26 @@ def shift_table(
     )
 
 
+def shift_clades(
+    model: ModelFunction,
+    idata: Draws,
+    tree: Tree | None = None,
+    data: Any = None,
+    *,
+    site: str | None = None,
+    min_probability: float = 0.5,
+) -> dict[str, tuple[str, str]]:
+    """Return the clades of `shift_table`, each with two tips that span it, for any `clades=`."""
+    tree = problem_of(model, idata, tree, data).tree
+    table = shift_table(model, idata, tree, data, site=site, min_probability=min_probability)
+    clades = {}
+    for node in table["node"]:
+        tips = np.flatnonzero(tree.clade_mask(node)[: tree.num_tips])
+        first, last = tips[np.argsort(tree.preorder[tips])[[0, -1]]]
+        clades[tree.node_names[node]] = tree.tip_names[first], tree.tip_names[last]
+    return clades
+
+
 def _all_shifts(problem: Problem, idata: Draws, site: str | None) -> tuple[pd.DataFrame, int]:
     """Return a row for each shift of each draw, and the number of draws."""
 

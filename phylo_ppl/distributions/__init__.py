@@ -15,6 +15,7 @@ from phylo_ppl.distributions.diffusions import (
 from phylo_ppl.distributions.families import HiddenRates, Mk
 from phylo_ppl.distributions.normal import PhyloNormal
 from phylo_ppl.distributions.shifts import RandomLocalClock, RateShifts
+from phylo_ppl.distributions.skyline_shifts import SkylineShifts
 from phylo_ppl.distributions.sse import SSE
 from phylo_ppl.distributions.threshold import threshold_trait
 
@@ -33,6 +34,7 @@ __all__ = [
     "RandomLocalClock",
     "RateAssignments",
     "RateShifts",
+    "SkylineShifts",
     "clade_regimes",
     "clocks",
     "rates",

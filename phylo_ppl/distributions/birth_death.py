@@ -149,17 +149,20 @@ class BirthDeath(Distribution):
         shape = (*sample_shape, *self.batch_shape)
         return kernel.draw_ages(key, self.skyline, tree.branching_times, youngest, shape)
 
+    @property
+    def has_one_cutoff(self) -> bool:
+        """Whether the tree shows every split above one age, and none below it."""
+        ages = self.cutoff_age
+        return self.richness is None or (ages is not None and (is_traced(ages) or not np.ptp(ages)))
+
     def youngest_node_age(self) -> Array:
         """Return the age below which the tree shows no nodes: 0, or the one `cutoff_age`."""
-        if self.richness is None:
-            return 0.0
-        cutoffs = self.cutoff_age
-        if cutoffs is None or (not is_traced(cutoffs) and np.ptp(cutoffs) > 0):
+        if not self.has_one_cutoff:
             raise DataError(
                 "Branching times can be drawn for a higher-level tree only if all its tips share "
                 "one cutoff_age."
             )
-        return cutoffs[0]
+        return 0.0 if self.cutoff_age is None else self.cutoff_age[0]
 
 
 def _by_tip(tree: Tree, values: Any, name: str) -> Array | None:

@@ -74,8 +74,8 @@ class RateShifts(Distribution):
 
     def __init__(self, tree: Tree, count: Distribution, rate: Distribution) -> None:
         checks.check_tree_type(tree)
-        _check_part("count", count, "Poisson(0.7)", discrete=True)
-        _check_part("rate", rate, "Gamma(0.5, 0.5)", discrete=False)
+        check_part("count", count, "Poisson(0.7)", discrete=True)
+        check_part("rate", rate, "Gamma(0.5, 0.5)", discrete=False)
         self.tree, self.count, self.rate = tree, count, rate
         super().__init__((), (tree.num_nodes,))
 
@@ -118,7 +118,8 @@ class RateShifts(Distribution):
         return jnp.concatenate([rates, jnp.zeros((*sample_shape, 1))], -1)
 
 
-def _check_part(name: str, part: Distribution, example: str, discrete: bool) -> None:
+def check_part(name: str, part: Distribution, example: str, discrete: bool) -> None:
+    """Refuse anything but one distribution of a count, or of a positive number."""
     kind = "whole numbers from 0" if discrete else "positive numbers"
     if isinstance(part, Distribution) and not part.shape() and part.support.is_discrete == discrete:
         lowest = getattr(part.support, "lower_bound", 0 if discrete else -np.inf)

@@ -9,6 +9,7 @@ from phylo_ppl.inference.liability_move import LiabilitySweeps
 from phylo_ppl.inference.optimization import MaximumLikelihood, maximum_likelihood
 from phylo_ppl.inference.reassignment import Reassignment
 from phylo_ppl.inference.shifts import ShiftMove
+from phylo_ppl.inference.skyline_move import SkylineMove
 from phylo_ppl.inference.storage import inputs_of, load, load_maps, save
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "MaximumLikelihood",
     "Reassignment",
     "ShiftMove",
+    "SkylineMove",
     "convergence_problems",
     "fit",
     "inputs_of",

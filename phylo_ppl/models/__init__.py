@@ -1,6 +1,7 @@
 """Ready-made models. Each takes options and returns a NumPyro function ``model(tree, data)``."""
 
 from phylo_ppl.models.averaging import rate_averaging
+from phylo_ppl.models.birth_death import skyline, smooth_skyline
 from phylo_ppl.models.clocks import clade_clock, random_local_clock, relaxed_clock, strict_clock
 from phylo_ppl.models.continuous import (
     brownian_motion,
@@ -14,17 +15,24 @@ from phylo_ppl.models.discrete import hidden_rates, mk
 from phylo_ppl.models.hidden import covarion, free_hidden_rates, precursor
 from phylo_ppl.models.priors import Model, rate_scale
 from phylo_ppl.models.regression import pgls
+from phylo_ppl.models.sse import bisse, character_independent, hisse
+from phylo_ppl.models.sse_comparison import compare_diversification, diversification_candidates
 from phylo_ppl.models.thresholds import threshold
 
 __all__ = [
     "Model",
+    "bisse",
     "brownian_motion",
+    "character_independent",
     "clade_clock",
+    "compare_diversification",
     "correlated_brownian_motion",
     "covarion",
+    "diversification_candidates",
     "early_burst",
     "free_hidden_rates",
     "hidden_rates",
+    "hisse",
     "mk",
     "ornstein_uhlenbeck",
     "pagel",
@@ -35,6 +43,8 @@ __all__ = [
     "rate_averaging",
     "rate_scale",
     "relaxed_clock",
+    "skyline",
+    "smooth_skyline",
     "strict_clock",
     "threshold",
 ]

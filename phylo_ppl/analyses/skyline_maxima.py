@@ -1,0 +1,290 @@
+"""Maximum likelihood over the ages of diversification shifts, and the test for a shift."""
+
+import itertools
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from phylo_ppl.data import DataError, Tree
+from phylo_ppl.data.errors import check_count, count
+from phylo_ppl.distributions import BirthDeath
+from phylo_ppl.inference.diagnostics import ConvergenceWarning
+from phylo_ppl.inference.fitting import chosen_seed
+from phylo_ppl.inference.parallel import Report, in_threads, progress
+from phylo_ppl.kernels.birth_death import Branching
+from phylo_ppl.kernels.skyline import Skyline, log_younger, node_age_quantile
+from phylo_ppl.kernels.skyline_maxima import maxima
+
+_GRID_SIZES = {0: 1, 1: 60, 2: 30, 3: 16}
+_MOST_COMBINATIONS = 100_000
+_TIE = 1e-5
+_SUPPORT = 2.0
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class SkylineFit:
+    """The skyline of greatest likelihood. Print it for a summary.
+
+    Attributes
+    ----------
+    speciation, extinction, shift_ages : ndarray
+        As `BirthDeath` takes them.
+    log_likelihood : float
+    profile : pandas.DataFrame
+        The best `log_likelihood` for every combination of ages that was tried.
+    converged : bool
+        False if the likelihood still rose, as it may along a ridge towards infinite rates.
+    """
+
+    speciation: np.ndarray
+    extinction: np.ndarray
+    shift_ages: np.ndarray
+    log_likelihood: float
+    profile: pd.DataFrame
+    converged: bool
+
+    @property
+    def aic(self) -> float:
+        """Akaike's criterion, counting two rates an interval and one age a shift."""
+        return 2 * (2 + 3 * len(self.shift_ages)) - 2 * self.log_likelihood
+
+    def support(self, log_units: float = _SUPPORT) -> np.ndarray:
+        """Return each shift's lowest and highest age that come within some log units of the best."""
+        close = self.profile[self.profile["log_likelihood"] >= self.log_likelihood - log_units]
+        ages = close.drop(columns="log_likelihood").to_numpy()
+        return np.c_[ages.min(0), ages.max(0)]
+
+    def table(self) -> pd.DataFrame:
+        """Return the rates of each interval, indexed by the age at its young end."""
+        rates = {"speciation": self.speciation, "extinction": self.extinction}
+        rates["net_diversification"] = self.speciation - self.extinction
+        return pd.DataFrame(rates, pd.Index([0, *self.shift_ages], name="from_age"))
+
+    def __repr__(self) -> str:
+        lines = [
+            f"Skyline with {count(len(self.shift_ages), 'shift')}: log-likelihood "
+            f"{self.log_likelihood:.4f}, AIC {self.aic:.2f}",
+            self.table().reset_index().to_string(index=False, float_format="{:.4g}".format),
+        ]
+        for age, (low, high), (first, last) in zip(
+            self.shift_ages, self.support(), self.support(_TIE), strict=True
+        ):
+            tie = f"; not identified between {first:.4g} and {last:.4g}" if first < last else ""
+            lines.append(f"shift at {age:.4g}: {low:.4g} to {high:.4g} within 2 log units{tie}")
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class SkylineTest:
+    """A likelihood-ratio test of a skyline against the best one with one shift fewer.
+
+    Attributes
+    ----------
+    null, alternative : SkylineFit
+    statistic : float
+        Twice the gain in log-likelihood.
+    simulated : ndarray
+        The statistic on trees that were simulated from the null.
+    """
+
+    null: SkylineFit
+    alternative: SkylineFit
+    statistic: float
+    simulated: np.ndarray
+
+    @property
+    def chi_squared_p_value(self) -> float:
+        """On 3 degrees of freedom, as in TreePar. It does not allow for the search over ages."""
+        from scipy.special import chdtrc
+
+        return float(chdtrc(3, self.statistic))
+
+    @property
+    def p_value(self) -> float:
+        """From the simulations if there are any, and otherwise from chi-squared."""
+        if not len(self.simulated):
+            return self.chi_squared_p_value
+        return float(1 + np.sum(self.simulated >= self.statistic - _TIE)) / (
+            1 + len(self.simulated)
+        )
+
+    def __repr__(self) -> str:
+        source = "chi-squared, which does not allow for the search over ages"
+        if len(self.simulated):
+            source = count(len(self.simulated), "simulated tree")
+            source += f" (chi-squared: {self.chi_squared_p_value:.3g})"
+        verdict = f"2 ln LR = {self.statistic:.3f}, p = {self.p_value:.3g} by {source}"
+        return f"{self.null}\n{self.alternative}\n{verdict}"
+
+
+def skyline_search(
+    tree: Tree, shifts: int = 1, *, grid: int | Sequence[float] | None = None, **options: Any
+) -> SkylineFit:
+    """Find the shifts and rates of greatest likelihood, by trying every combination of ages.
+
+    Parameters
+    ----------
+    tree : Tree
+    shifts : int
+        The number of shifts; 0 for constant rates.
+    grid : int or sequence of float, optional
+        The ages at which a shift may lie, or how many to space evenly below the root: by default
+        60, 30 and 16 for one, two and three shifts. Without a grid, two shifts could close in on
+        one node and give any likelihood.
+    **options
+        `sampling_fraction`, `richness`, `cutoff_age` and `condition`, as for `BirthDeath`.
+
+    Examples
+    --------
+    >>> import phylo_ppl as pp
+    >>> tree = pp.simulate_tree([0.2, 1], shift_ages=[3], num_tips=100, seed=1)
+    >>> pp.skyline_search(tree, grid=[1, 2, 3, 4]).shift_ages
+    array([3.])
+    """
+    check_count("shifts", shifts, 0)
+    search = _Search.over(tree, shifts, grid, options)
+    return _checked(search.fits(search.law.branching(tree.branching_times))[-1])
+
+
+def skyline_test(
+    tree: Tree,
+    shifts: int = 1,
+    *,
+    grid: int | Sequence[float] | None = None,
+    num_simulations: int | None = None,
+    seed: int | None = None,
+    progress_bar: bool = True,
+    **options: Any,
+) -> SkylineTest:
+    """Test whether a tree needs `shifts` shifts or does with one fewer.
+
+    A shift's age has no meaning under the null, so the statistic is not chi-squared. The whole
+    search is repeated on trees simulated from the null, with the same age and number of species.
+
+    Parameters
+    ----------
+    tree, shifts, grid, **options
+        As for `skyline_search`.
+    num_simulations : int, optional
+        By default 199. With 0 the p-value is that of chi-squared. So it is, of necessity, for a
+        higher-level tree without one common `cutoff_age`.
+    seed : int, optional
+    progress_bar : bool
+    """
+    check_count("shifts", shifts, 1)
+    search = _Search.over(tree, shifts, grid, options)
+    observed = search.law.branching(tree.branching_times)
+    if num_simulations is None:
+        num_simulations = 199 if search.law.has_one_cutoff else 0
+    check_count("num_simulations", num_simulations, 0)
+    null, alternative = map(_checked, search.fits(observed))
+
+    def statistic(smaller: SkylineFit, larger: SkylineFit) -> float:
+        return max(2 * (larger.log_likelihood - smaller.log_likelihood), 0.0)
+
+    def simulate(rng: np.random.Generator, report: Report) -> float:
+        report(1)
+        return statistic(*search.fits(search.simulate(null, observed, rng)))
+
+    generators = np.random.default_rng(chosen_seed(seed)).spawn(num_simulations)
+    with progress("simulating", num_simulations, progress_bar, delay=2) as bar:
+        simulated = np.array(list(in_threads(simulate, generators, bar)))
+    return SkylineTest(null, alternative, statistic(null, alternative), simulated)
+
+
+def _checked(fit: SkylineFit) -> SkylineFit:
+    if not np.isfinite(fit.log_likelihood):
+        raise DataError("The search found no rates that give this tree a finite likelihood.")
+    if not fit.converged:
+        warnings.warn(
+            f"With {count(len(fit.shift_ages), 'shift')}, the likelihood was still rising when the "
+            "search stopped. The data may not bound the rates of an interval: use fewer shifts, "
+            "a coarser grid, or fit with priors.",
+            ConvergenceWarning,
+            stacklevel=3,
+        )
+    return fit
+
+
+@dataclass(frozen=True)
+class _Search:
+    law: BirthDeath
+    ages: np.ndarray
+    """A row for each combination of shifts. The root's age stands for a shift that is left out."""
+
+    @classmethod
+    def over(cls, tree: Tree, shifts: int, grid: Any, options: dict[str, Any]) -> "_Search":
+        law, root = BirthDeath(tree, 1, 0, **options), float(tree.height)
+        if law.batch_shape or "shift_ages" in options:
+            raise DataError("The search takes one sampling_fraction, and its ages as grid=.")
+        if tree.num_tips < 3 and law.richness is None:
+            raise DataError("A tree of two tips has no branching time to estimate rates from.")
+        grid = _GRID_SIZES.get(shifts, shifts + 8) if grid is None else grid
+        if np.ndim(grid) == 0:
+            check_count("grid", grid, 1)
+            grid = np.linspace(0, root, grid + 2)[1:-1]
+        grid = np.unique(np.asarray(grid, float))
+        if len(grid) < shifts or not np.all((grid > 0) & (grid < root)):
+            raise DataError(f"grid needs {count(shifts, 'age')} or more, between 0 and {root:g}.")
+        if (size := math.comb(len(grid), shifts)) > _MOST_COMBINATIONS:
+            raise DataError(
+                f"That is {size:,} combinations of ages, and the limit is {_MOST_COMBINATIONS:,}. "
+                "Use a coarser grid, or fit models.skyline('estimated')."
+            )
+        rows = [
+            (*ages, *[root] * (max(shifts, 1) - len(ages)))
+            for number in sorted({0, max(shifts - 1, 0), shifts})
+            for ages in itertools.combinations(grid, number)
+        ]
+        return cls(law, np.array(rows))
+
+    def fits(self, tree: Branching) -> list[SkylineFit]:
+        """Return the best fits with the two highest numbers of shifts."""
+        root = float(self.law.tree.height)
+        conditioned, fraction = self.law.condition is not None, self.law.skyline.sampling_fraction
+        found = maxima(_padded(tree, root), self.ages / root, fraction, conditioned)
+        roots, logs, converged = map(np.asarray, found)
+        logs = logs - max(tree.splits.sum() - 1, 0) * math.log(root)
+        numbers = np.sum(self.ages < root, axis=1)
+
+        def best(number: int) -> SkylineFit:
+            rows = np.flatnonzero(numbers == number)
+            # Of ages that tie, the oldest has the most of the tree to fix its rates.
+            row = rows[logs[rows] >= logs[rows].max() - _TIE][-1]
+            columns = {f"shift_{n + 1}": self.ages[rows, n] for n in range(number)}
+            profile = pd.DataFrame(columns | {"log_likelihood": logs[rows]})
+            speciation, extinction = np.round(roots[row, :, : number + 1] ** 2, 12) / root
+            ages, value = self.ages[row, :number], float(logs[row])
+            return SkylineFit(speciation, extinction, ages, value, profile, bool(converged[row]))
+
+        return [best(number) for number in np.unique(numbers)[-2:]]
+
+    def simulate(self, fit: SkylineFit, like: Branching, rng: np.random.Generator) -> Branching:
+        """Draw the splits of a clade of the same age and size, and hide those below the cutoff."""
+        cutoff, root = float(self.law.youngest_node_age()), like.ages[-1]
+        fraction = self.law.skyline.sampling_fraction
+        skyline = Skyline(fit.speciation, fit.extinction, fit.shift_ages, fraction)
+        size = int(like.splits.sum() + like.hidden_splits.sum()) - 1
+        hidden, limit = log_younger(skyline, np.array([cutoff, root]))
+        shown = rng.binomial(size, -np.expm1(hidden - limit))
+        logs = limit + np.log1p(rng.random(shown) * np.expm1(hidden - limit))
+        ages = np.append(node_age_quantile(skyline, logs).clip(cutoff, root), root)
+        return Branching(ages, np.ones(len(ages)), np.array([cutoff]), np.array([size - shown]))
+
+
+def _padded(tree: Branching, root: float) -> Branching:
+    """Measure time in root ages, and pad to one of few sizes, so that trees share compilations."""
+
+    def pad(ages: np.ndarray, counts: np.ndarray, least: int) -> tuple[np.ndarray, np.ndarray]:
+        spare = max(least, 1 << (len(ages) - 1).bit_length()) - len(ages)
+        return np.r_[np.ones(spare), ages / root], np.r_[np.zeros(spare), counts]
+
+    is_group = tree.hidden_splits > 0
+    cutoffs, which = np.unique(tree.cutoff_ages[is_group], return_inverse=True)
+    hidden = np.bincount(which, tree.hidden_splits[is_group], len(cutoffs))
+    return Branching(*pad(tree.ages, tree.splits, 128), *pad(cutoffs, hidden, 2))

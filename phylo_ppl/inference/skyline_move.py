@@ -1,0 +1,137 @@
+"""Reversible jumps between skylines (Green 1995): the move of a `SkylineShifts` site.
+
+The likelihood is cheap and jumps at every node's age, so an iteration is many small Metropolis
+steps. Each draws its own scale, which leaves nothing to tune.
+"""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy.special import logsumexp
+from jax.scipy.stats import norm
+
+from phylo_ppl.data import DataError
+from phylo_ppl.distributions.skyline_shifts import SkylineShifts, is_used
+from phylo_ppl.inference.moves import Move, Visit, metropolis, move_for
+from phylo_ppl.inference.problem import Trace, unwrap
+from phylo_ppl.inference.target import Target
+
+_ROUNDS = 12
+# The sd by which a new interval's log rates differ from its neighbour's, one row drawn at random.
+_SPREADS = np.array([[0.15, 0.3], [0.5, 1.0], [1.0, 2.5]])
+
+type Proposal = tuple[Array, Array]
+"""New intervals, and the log of the Hastings ratio with its Jacobian."""
+
+
+def _pick(uniform: Array, size: Array | int) -> Array:
+    return (uniform * size).astype(int)
+
+
+def _change_rates(intervals: Array, uniforms: Array, normals: Array) -> Proposal:
+    """Scale one rate, scale both, or change extinction while the net rate stays."""
+    row, kind = _pick(uniforms[0], is_used(intervals).sum()), _pick(uniforms[1], 4)
+    log_factor = normals[0] * 3 * 0.01 ** uniforms[2]
+    births, deaths = intervals[row, 1:] * jnp.expm1(log_factor)
+    changes = jnp.array([[births, 0], [0, deaths], [births, deaths], [deaths, deaths]])
+    return intervals.at[row, 1:].add(changes[kind]), log_factor * (1 + (kind == 2))
+
+
+def _slide(prior: SkylineShifts, intervals: Array, uniforms: Array, normals: Array) -> Proposal:
+    row = 1 + _pick(uniforms[0], is_used(intervals).sum() - 1)
+    return intervals.at[row, 0].add(normals[0] * prior.oldest * 0.002 ** uniforms[1]), jnp.zeros(())
+
+
+def _log_chance_of_adding(prior: SkylineShifts, new: Array, old: Array, count: Array) -> Array:
+    """The density of adding a shift with these rates, over the chance of removing it again."""
+    nearby = (norm.logpdf(jnp.log(new / old), scale=_SPREADS) - jnp.log(new)).sum(1)
+    mixture = logsumexp(jnp.append(nearby, prior.rates_log_prob(new))) - np.log(len(_SPREADS) + 1)
+    return mixture - jnp.log(prior.oldest) + jnp.log(count)
+
+
+def _add(
+    prior: SkylineShifts, intervals: Array, uniforms: Array, normals: Array, fresh: Array
+) -> Proposal:
+    """Split an interval. One side keeps its rates; the other's are near them, or `fresh`."""
+    age, count, rows = (
+        uniforms[0] * prior.oldest,
+        is_used(intervals).sum(),
+        np.arange(len(intervals)),
+    )
+    row = (intervals[:, 0] < age).sum() - 1
+    old = intervals[row, 1:]
+    new = jnp.vstack([old * jnp.exp(_SPREADS * normals), fresh])[
+        _pick(uniforms[1], len(_SPREADS) + 1)
+    ]
+    longer = intervals[rows - (rows > row)].at[row + 1, 0].set(age)
+    longer = longer.at[row + _pick(uniforms[2], 2), 1:].set(new)
+    correction = -_log_chance_of_adding(prior, new, old, count)
+    return longer, jnp.where(count < len(intervals), correction, -jnp.inf)
+
+
+def _remove(prior: SkylineShifts, intervals: Array, uniforms: Array) -> Proposal:
+    count, rows = is_used(intervals).sum() - 1, np.arange(len(intervals))
+    row, side = _pick(uniforms[0], count), _pick(uniforms[1], 2)
+    new, old = intervals[row + side, 1:], intervals[row + 1 - side, 1:]
+    shorter = intervals.at[rows + (rows > row)].get(mode="fill").at[row, 1:].set(old)
+    return shorter, jnp.where(count > 0, _log_chance_of_adding(prior, new, old, count), -jnp.inf)
+
+
+def _propose(
+    prior: SkylineShifts,
+    intervals: Array,
+    kind: Array,
+    uniforms: Array,
+    normals: Array,
+    fresh: Array,
+) -> Proposal:
+    def jump() -> Proposal:
+        """Add a shift, remove one, or do both, which moves one far when their number is fixed."""
+        choice = _pick(uniforms[5], 3)
+        shorter, removing = _remove(prior, intervals, uniforms[3:])
+        start = jnp.where(choice == 0, intervals, shorter)
+        longer, adding = _add(prior, start, uniforms, normals, fresh)
+        correction = jnp.stack([adding, removing, adding + removing])[choice]
+        return jnp.where(choice == 1, shorter, longer), correction
+
+    return lax.switch(
+        kind,
+        [
+            lambda: _change_rates(intervals, uniforms, normals),
+            lambda: _slide(prior, intervals, uniforms, normals),
+            jump,
+        ],
+    )
+
+
+@dataclass(frozen=True)
+class SkylineMove(Move):
+    """Steps in the rates, in the ages of the shifts, and in their number."""
+
+    def step(
+        self, key: Array, target: Target, visit: Visit, tuning: None, gain: Array
+    ) -> tuple[Visit, None, dict[str, Array]]:
+        prior = unwrap(target.trace(visit.point)[self.site]["fn"])[0]
+        kinds = np.tile([0, 0, 2, 0, 1, 0, 2, 2], _ROUNDS)
+        keys = jax.random.split(key, 3 + len(kinds))
+        uniforms = jax.random.uniform(keys[0], (len(kinds), 6))
+        normals = jax.random.normal(keys[1], (len(kinds), 2))
+        fresh = prior.sample_rates(keys[2], kinds.shape)
+
+        def update(visit: Visit, drawn: tuple[Array, ...]) -> tuple[Visit, Array]:
+            intervals, correction = _propose(prior, visit.point.others[self.site], *drawn[1:])
+            point = visit.point.having(self.site, intervals)
+            return metropolis(drawn[0], visit, Visit(point, target.potential(point)), correction)
+
+        visit, chances = lax.scan(update, visit, (keys[3:], kinds, uniforms, normals, fresh))
+        return visit, None, {"jump_rate": chances[kinds == 2].mean()}
+
+
+@move_for.register
+def _skyline_move(distribution: SkylineShifts, site: str, trace: Trace) -> SkylineMove:
+    if trace[site]["fn"].shape() != distribution.shape():
+        raise DataError(f"The site {site!r} holds several skylines. Draw each outside any plate.")
+    return SkylineMove(site)

@@ -1,0 +1,193 @@
+"""Birth-death models whose rates change through time. Their data are the richness, or None."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+
+from phylo_ppl.data import Characters, DataError, Tree
+from phylo_ppl.data.arrays import Array
+from phylo_ppl.data.errors import check_choice, check_count
+from phylo_ppl.distributions import BirthDeath, SkylineShifts
+from phylo_ppl.distributions.birth_death_checks import as_skyline, check_living
+from phylo_ppl.distributions.skyline_shifts import is_used
+from phylo_ppl.inference.labels import label_axes
+from phylo_ppl.models.continuous import describe_call
+from phylo_ppl.models.priors import Default, Model, Prior, describe
+
+DIVERSIFICATION = Default(
+    lambda tree, _: dist.LogNormal(jnp.log(math.log(tree.num_tips) / tree.height), math.log(5)),
+    "LogNormal(median = ln(tips) / tree height, sd = ln 5)",
+)
+_RATES = dict.fromkeys(["speciation", "extinction"], DIVERSIFICATION)
+_COUNT = Default(lambda *_: dist.Poisson(math.log(2)), "Poisson(mean = ln 2)")
+_DRIFT = Default(lambda *_: dist.Exponential(1.0), "Exponential(mean = 1)")
+_WATCHED_AGES = (np.arange(10) + 0.5) / 10
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class TreeModel(Model):
+    """A ready-made model of the tree alone. Its body gets the priors, and draws from them itself."""
+
+    def __call__(self, tree: Tree, data: Any = None) -> None:
+        check_living(tree)
+        if isinstance(data, Characters):
+            raise TypeError(
+                "This model's data are the number of species of each tip, or None. For a trait "
+                "that drives diversification, use models.bisse."
+            )
+        self.body(tree, data, lambda site, *shape: self._prior(site, tree, shape))
+
+    def priors(self, tree: Tree, data: Any = None) -> dict[str, str]:
+        """Return each prior as text, with the numbers that it has on this tree."""
+        shapes = {site: getattr(prior, "shape", tuple)() for site, prior in self.replaced.items()}
+        return {s: describe(self._prior(s, tree, shapes.get(s, ()))) for s in self.defaults}
+
+
+def skyline(
+    shifts: int | str = 0,
+    *,
+    shift_ages: Sequence[float] | None = None,
+    max_shifts: int = 10,
+    sampling_fraction: float = 1,
+    cutoff_age: Any = None,
+    condition: str | None = "survival",
+    priors: Mapping[str, Prior] | None = None,
+) -> Model:
+    """Return a birth-death model with constant rates, or with rates that shift.
+
+    Its data are the `richness` of `BirthDeath`, or None if each tip is one species. With no shift
+    or given `shift_ages`, its sites are `speciation` and `extinction`. Otherwise they are
+    `intervals` (see `SkylineShifts`), `num_shifts`, and the two rates at ten ages.
+    `rates_through_time` summarizes either.
+
+    Parameters
+    ----------
+    shifts : int or "estimated"
+        The number of shifts, whose ages are estimated.
+    shift_ages : sequence of float, optional
+        In place of `shifts`, the known ages of the shifts.
+    max_shifts : int
+        The most that "estimated" allows.
+    sampling_fraction, cutoff_age, condition
+        As for `BirthDeath`.
+    priors : dict, optional
+        For `speciation`, `extinction` or `num_shifts`, a NumPyro distribution or a function from
+        the tree to one.
+
+    Examples
+    --------
+    >>> skyline("estimated", sampling_fraction=0.9)
+    skyline(shifts='estimated', sampling_fraction=0.9, condition='survival')
+      speciation ~ LogNormal(median = ln(tips) / tree height, sd = ln 5)
+      extinction ~ LogNormal(median = ln(tips) / tree height, sd = ln 5)
+      num_shifts ~ Poisson(mean = ln 2)
+    """
+    if isinstance(shifts, str):
+        check_choice("shifts", shifts, ["estimated"])
+    else:
+        check_count("shifts", shifts, 0)
+    if shifts and shift_ages is not None:
+        raise DataError("Give either the number of shifts, or their ages as shift_ages; not both.")
+    known = as_skyline(1, 0, () if shift_ages is None else shift_ages, sampling_fraction).shift_ages
+    options = {"sampling_fraction": sampling_fraction, "cutoff_age": cutoff_age}
+    options["condition"] = condition
+
+    def at_known_ages(tree: Tree, richness: Any, prior: Any) -> None:
+        spans = pairwise([*(f"{age:g}" for age in [0, *known]), "the root"])
+        axes = {"interval": [" to ".join(span) for span in spans]} if len(known) else {}
+        rates = {}
+        for site in _RATES:
+            label_axes(site, **axes)
+            rates[site] = numpyro.sample(site, prior(site, *map(len, axes.values())))
+        _observe(tree, richness, shift_ages=known, **rates, **options)
+
+    def at_unknown_ages(tree: Tree, richness: Any, prior: Any) -> None:
+        most = max_shifts if isinstance(shifts, str) else shifts
+        count = prior("num_shifts") if shifts == "estimated" else dist.DiscreteUniform(most, most)
+        law = SkylineShifts(tree.height, count, *map(prior, _RATES), max_shifts=most)
+        label_axes("intervals", interval=range(most + 1), quantity=["age", *_RATES])
+        intervals = numpyro.sample("intervals", law)
+        numpyro.deterministic("num_shifts", is_used(intervals).sum() - 1)
+        rates = law.arguments(intervals)
+        watched = (rates["shift_ages"] < _WATCHED_AGES[:, None] * tree.height).sum(1)
+        for site in _RATES:
+            label_axes(site, relative_age=_WATCHED_AGES)
+            numpyro.deterministic(site, rates[site][watched])
+        _observe(tree, richness, **rates, **options)
+
+    listed = None if shift_ages is None else known.tolist()
+    title = _title("skyline", shifts=None if listed else shifts, shift_ages=listed, **options)
+    defaults = _RATES | ({"num_shifts": _COUNT} if shifts == "estimated" else {})
+    body = at_unknown_ages if shifts else at_known_ages
+    return TreeModel(title, body, defaults, dict(priors or {}))
+
+
+def smooth_skyline(
+    intervals: int = 20,
+    *,
+    extinction: str = "smooth",
+    sampling_fraction: float = 1,
+    cutoff_age: Any = None,
+    condition: str | None = "survival",
+    priors: Mapping[str, Prior] | None = None,
+) -> Model:
+    """Return a birth-death model whose log rates follow random walks over many equal intervals.
+
+    `speciation_level` is the geometric mean of `speciation` over the intervals, and
+    `speciation_sd` the sd of the change in its log from the root to the present, whatever the
+    number of intervals. Extinction has the same sites.
+
+    Parameters
+    ----------
+    intervals : int
+    extinction : {"smooth", "constant"}
+    sampling_fraction, cutoff_age, condition, priors
+        As for `skyline`.
+    """
+    check_count("intervals", intervals, 2)
+    check_choice("extinction", extinction, ("smooth", "constant"))
+    options = {"sampling_fraction": sampling_fraction, "cutoff_age": cutoff_age}
+    options["condition"] = condition
+    # A random walk about its mean, as independent waves. The data fix the few long ones and leave
+    # the rest to the prior, which NUTS handles far better than correlated steps.
+    middles, orders = (np.arange(intervals) + 0.5) / intervals, np.arange(1, intervals)
+    sizes = math.sqrt(2 * intervals * (intervals - 1)) * np.sin(np.pi * orders / (2 * intervals))
+    waves = np.cos(np.pi * middles[:, None] * orders) / sizes
+    walking = ["speciation", "extinction"][: 1 + (extinction == "smooth")]
+
+    def rates(site: str, prior: Any) -> Array:
+        level = numpyro.sample(f"{site}_level", prior(f"{site}_level"))
+        if site not in walking:
+            return level
+        sd = numpyro.sample(f"{site}_sd", prior(f"{site}_sd"))
+        weights = numpyro.sample(f"{site}_waves", dist.Normal().expand(orders.shape).to_event())
+        label_axes(f"{site}_waves", wave=orders)
+        label_axes(site, relative_age=middles)
+        return numpyro.deterministic(site, level * jnp.exp(sd * (waves @ weights)))
+
+    def body(tree: Tree, richness: Any, prior: Any) -> None:
+        by_site = {site: rates(site, prior) for site in _RATES}
+        _observe(tree, richness, shift_ages=tree.height * orders / intervals, **by_site, **options)
+
+    defaults = {f"{site}_level": DIVERSIFICATION for site in _RATES}
+    defaults |= {f"{site}_sd": _DRIFT for site in walking}
+    title = _title("smooth_skyline", intervals=intervals, extinction=extinction, **options)
+    return TreeModel(title, body, defaults, dict(priors or {}), target_accept_prob=0.95)
+
+
+def _observe(tree: Tree, richness: Any, **arguments: Any) -> None:
+    law = BirthDeath(tree, richness=richness, **arguments)
+    numpyro.sample("branching_times", law, obs=tree.branching_times)
+
+
+def _title(name: str, **options: Any) -> str:
+    if not isinstance(options["cutoff_age"], int | float | None):
+        options["cutoff_age"] = "by tip"
+    return describe_call(name, **options)

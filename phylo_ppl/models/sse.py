@@ -1,0 +1,209 @@
+"""Models in which a discrete trait, or something unseen, drives speciation and extinction."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+from numpy.typing import ArrayLike
+
+from phylo_ppl.data import Characters, DataError, Tree
+from phylo_ppl.data.arrays import Array
+from phylo_ppl.data.errors import check_choice, check_count, list_some
+from phylo_ppl.distributions import SSE, rates
+from phylo_ppl.distributions.birth_death_checks import check_living
+from phylo_ppl.distributions.sse import MAX_STEPS
+from phylo_ppl.inference.symmetry import Relabelling, Values
+from phylo_ppl.models.birth_death import DIVERSIFICATION
+from phylo_ppl.models.continuous import describe_call
+from phylo_ppl.models.discrete import (
+    _check_structure,
+    _index,
+    _root,
+    _root_prior,
+    _states,
+    _transitions,
+)
+from phylo_ppl.models.exchangeable import ExchangeableModel
+from phylo_ppl.models.priors import RATE, Model, Prior, Sampler
+
+BACKGROUND = "background"
+_BOTH = ("speciation", "extinction")
+_ALL = (*_BOTH, "rate")
+
+
+def bisse(*, varying: str | Sequence[str] = _BOTH, **options: Any) -> Model:
+    """Return BiSSE, or MuSSE if the trait has more than two states.
+
+    Its sites are `speciation` and `extinction` by state, and `rate` by transition. BiSSE credits
+    the trait with any variation in diversification, so compare it with `character_independent`
+    before you believe it: `compare_diversification` does.
+
+    Parameters
+    ----------
+    varying : str or sequence of str
+        Which of "speciation" and "extinction" depend on the state. With neither, the rates are
+        constant.
+    sampling_fraction : float, array or dict
+        The share of the living species that are in the tree: one number, or one for each state.
+        With `clades`, an array may have a row for the rest of the tree and one for each clade.
+    clades : dict, optional
+        From a clade's name to tips that span it, as `shift_clades` gives them too.
+    split : str or sequence of str
+        Which of "speciation", "extinction" and "rate" each clade has for itself. By default all.
+    structure, root, priors
+        As for `mk`.
+    condition, max_steps
+        As for `SSE`.
+
+    Examples
+    --------
+    >>> bisse(sampling_fraction=0.8, clades={"apes": ["Homo", "Hylobates"]}, split="rate")
+    bisse(sampling_fraction=0.8, clades=['apes'], split='rate')
+      speciation ~ LogNormal(median = ln(tips) / tree height, sd = ln 5)
+      extinction ~ LogNormal(median = ln(tips) / tree height, sd = ln 5)
+      rate ~ LogNormal(median = sqrt(branches) / tree length, sd = ln 10)
+    """
+    title = _title("bisse", options, varying=None if varying == _BOTH else varying)
+    return _model(title, _chosen("varying", varying, _BOTH), 1, **options)
+
+
+def hisse(classes: int = 2, **options: Any) -> Model:
+    """Return HiSSE: diversification depends on the trait and on a hidden class.
+
+    `speciation` and `extinction` have a value for each class and state (Beaulieu & O'Meara 2016).
+    The classes share the trait's `rate`, change into each other at one `switch_rate`, and are
+    reported from slow to fast speciation. The options are those of `bisse`, less `varying`.
+    """
+    check_count("classes", classes, 2)
+    return _model(_title("hisse", options, classes=classes), _BOTH, classes, **options)
+
+
+def character_independent(classes: int = 2, **options: Any) -> Model:
+    """Return the null in which diversification varies, but with a hidden class alone.
+
+    With 2 classes (CID-2) it has as many rates of diversification as BiSSE, and with 4 (CID-4) as
+    many as HiSSE. The sites and options are those of `hisse`.
+    """
+    check_count("classes", classes, 2)
+    return _model(_title("character_independent", options, classes=classes), (), classes, **options)
+
+
+def _model(
+    title: str,
+    by_state: Sequence[str],
+    classes: int,
+    *,
+    sampling_fraction: ArrayLike | Mapping[str, float] = 1,
+    clades: Mapping[str, Sequence[str]] | None = None,
+    split: str | Sequence[str] = _ALL,
+    structure: str | ArrayLike = "all_different",
+    root: str | ArrayLike = "flat",
+    condition: str | None = "survival",
+    max_steps: int = MAX_STEPS,
+    priors: Mapping[str, Prior] | None = None,
+) -> Model:
+    _check_structure(structure)
+    if clades is not None and (not isinstance(clades, Mapping) or BACKGROUND in clades):
+        raise DataError(
+            'clades must be a dict such as {"apes": ["Homo", "Hylobates"]}. The rest of the tree '
+            f"is named {BACKGROUND!r}, and is not listed."
+        )
+    spans, split = dict(clades or {}), _chosen("split", split, _ALL)
+    names = [f"class {number + 1}" for number in range(classes)]
+
+    def by_clade(site: str) -> dict[str, Sequence[str]]:
+        return {"clade": [BACKGROUND, *spans]} if spans and site in split else {}
+
+    def diversification(site: str, states: Sequence[str], sample: Sampler) -> Array:
+        axes = by_clade(site) | ({"rate_class": names} if classes > 1 else {})
+        values = sample(site, **axes, **({"observed_state": states} if site in by_state else {}))
+        leading = values.shape[: len(by_clade(site))]
+        values = values.reshape(*leading, classes, -1) * np.ones(len(states))
+        return values.reshape(*leading, -1)
+
+    def body(tree: Tree, data: Characters, sample: Sampler) -> None:
+        check_living(tree)
+        if data.num_characters > 1:
+            raise DataError(
+                f"The data have {data.num_characters} characters, and a tree can be explained by "
+                f"only one. Choose it, as in data[{data.names[0]!r}]."
+            )
+        states = _states(data)
+        index = _index(structure, states)
+        speciation, extinction = (diversification(site, states, sample) for site in _BOTH)
+        free = sample("rate", **by_clade("rate"), transition=_transitions(index, states))
+        matrix = rates.from_index(free, index)
+        if classes > 1:
+            matrix = rates.hidden(jnp.stack([matrix] * classes, -3), sample("switch_rate"))
+        law = SSE(
+            tree,
+            speciation,
+            extinction,
+            matrix,
+            sampling_fraction=_in_order(sampling_fraction, states, len(spans)),
+            root=_root(root, states, sample),
+            condition=condition,
+            clades=spans,
+            classes=names,
+            max_steps=max_steps,
+        )
+        numpyro.sample("trait", law, obs=data.tips(tree))
+
+    def sorter(data: Characters) -> Relabelling | None:
+        tells_apart = not isinstance(root, str) and np.shape(root)[-1] > data.num_states
+        if classes == 1 or tells_apart:
+            return None
+        return _sort_by_speciation(bool(by_state), [bool(by_clade(site)) for site in _BOTH])
+
+    defaults = dict.fromkeys(_BOTH, DIVERSIFICATION) | {"rate": RATE}
+    defaults |= ({"switch_rate": RATE} if classes > 1 else {}) | _root_prior(root)
+    return ExchangeableModel(title, body, defaults, dict(priors or {}), sorter=sorter)
+
+
+def _sort_by_speciation(has_states: bool, has_clades: list[bool]) -> Relabelling:
+    def relabel(values: Values, carried: Values) -> Values:
+        speed = values["speciation"].sum(-1) if has_states else values["speciation"]
+        order = (speed[..., 0, :] if has_clades[0] else speed).argsort(-1, kind="stable")
+        moved = {}
+        for site, is_split in zip(_BOTH, has_clades, strict=True):
+            own = order[..., None, :] if is_split else order
+            own, axis = (own[..., None], -2) if has_states else (own, -1)
+            moved[site] = np.take_along_axis(carried[site], own, axis)
+        return carried | moved
+
+    return relabel
+
+
+def _chosen(argument: str, value: str | Sequence[str], choices: Sequence[str]) -> tuple[str, ...]:
+    names = (value,) if isinstance(value, str) else tuple(value)
+    for name in names:
+        check_choice(argument, name, choices)
+    return names
+
+
+def _in_order(fraction: Any, states: Sequence[str], num_clades: int) -> Array:
+    if isinstance(fraction, Mapping):
+        by_name = {str(state): share for state, share in fraction.items()}
+        if set(by_name) != set(states):
+            raise DataError(
+                f"sampling_fraction names {list_some(list(by_name))}, but needs each of the "
+                f"trait's states: {list_some(states)}."
+            )
+        fraction = [by_name[state] for state in states]
+    shape = np.shape(fraction)
+    if shape[-1:] not in [(), (1,), (len(states),)] or len(shape) > 1 + bool(num_clades):
+        raise DataError(
+            f"sampling_fraction has shape {shape}. Give one number, or one for each of "
+            f"{list_some(states)}; with clades, a row of them for each part of the tree."
+        )
+    return fraction
+
+
+def _title(name: str, options: dict[str, Any], **own: Any) -> str:
+    shown = {key: value for key, value in (own | options).items() if key != "priors"}
+    if shown.get("clades"):
+        shown["clades"] = list(shown["clades"])
+    plain = {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in shown.items()}
+    return describe_call(name, **plain)
