@@ -145,16 +145,19 @@ def run_analysis(folder):
         pp.write_csv(summary, Path(folder, f"{name}.csv"))
     laps["exports"] = time.perf_counter()
     steps = dict(zip(list(laps)[1:], np.diff(list(laps.values())), strict=True))
-    return steps, time.process_time(), peak_megabytes()
+    means = {n: summaries[n].mean(["chain", "draw"]).values for n in ("changes", "dwell_times")}
+    return steps, time.process_time(), peak_megabytes(), means
 
 
 def analysis():
     with tempfile.TemporaryDirectory() as folder:
         began = time.perf_counter()
-        steps, cpu, megabytes = from_cold(run_analysis, folder)
+        steps, cpu, megabytes, means = from_cold(run_analysis, folder)
         wall = time.perf_counter() - began
     print(f"primate analysis, cold: {wall:.1f} s wall, {cpu:.1f} s CPU, {megabytes:.0f} MB")
     print("  " + ", ".join(f"{name} {seconds:.1f} s" for name, seconds in steps.items()))
+    for name, values in means.items():
+        print(f"  mean {name}: {values.round(2).tolist()}")
 
 
 def squamate_peak():
