@@ -62,7 +62,7 @@ def fit(
     progress_bar : bool
     target_accept_prob, max_tree_depth, dense_mass
         As for `numpyro.infer.NUTS`. The mass matrix is dense by default up to 20 parameters.
-        The target is 0.8, unless a ready-made model asks for more.
+        The target is 0.9, unless a ready-made model asks for more.
     init_values : dict or list of dict, optional
         The first values of any sites, for all chains or for each. By default they are dispersed
         as the prior is.
@@ -152,7 +152,7 @@ def sampler_settings(
 ) -> Settings:
     """Check the options of `fit`, and fill in those that depend on the model."""
     if target_accept_prob is None:
-        target_accept_prob = float(getattr(model, "target_accept_prob", None) or 0.8)
+        target_accept_prob = float(getattr(model, "target_accept_prob", None) or 0.9)
     if not 0 < target_accept_prob < 1:
         raise DataError(f"target_accept_prob={target_accept_prob!r} must lie between 0 and 1.")
     if dense_mass is None:

@@ -61,7 +61,8 @@ def mk(
         numpyro.sample("trait", chain, obs=data.tips(tree))
 
     title = f"mk(structure={_text(structure)}, root={_text(root)})"
-    return Model(title, body, {"rate": RATE} | _root_prior(root), dict(priors or {}))
+    defaults = {"rate": RATE} | _root_prior(root)
+    return Model(title, body, defaults, dict(priors or {}), target_accept_prob=0.95)
 
 
 def hidden_rates(
