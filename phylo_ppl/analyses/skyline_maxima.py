@@ -54,7 +54,7 @@ class SkylineFit:
         return 2 * (2 + 3 * len(self.shift_ages)) - 2 * self.log_likelihood
 
     def support(self, log_units: float = _SUPPORT) -> np.ndarray:
-        """Return each shift's lowest and highest age that come within some log units of the best."""
+        """Return each shift's lowest and highest age within some log units of the best."""
         close = self.profile[self.profile["log_likelihood"] >= self.log_likelihood - log_units]
         ages = close.drop(columns="log_likelihood").to_numpy()
         return np.c_[ages.min(0), ages.max(0)]

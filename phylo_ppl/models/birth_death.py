@@ -33,7 +33,7 @@ _WATCHED_AGES = (np.arange(10) + 0.5) / 10
 
 @dataclass(frozen=True, repr=False, eq=False)
 class TreeModel(Model):
-    """A ready-made model of the tree alone. Its body gets the priors, and draws from them itself."""
+    """A ready-made model of the tree alone. Its body gets the priors to draw from."""
 
     def __call__(self, tree: Tree, data: Any = None) -> None:
         check_living(tree)

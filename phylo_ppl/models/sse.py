@@ -118,7 +118,7 @@ def _model(
 
     def diversification(site: str, states: Sequence[str], sample: Sampler) -> Array:
         axes = by_clade(site) | ({"rate_class": names} if classes > 1 else {})
-        values = sample(site, **axes, **({"observed_state": states} if site in by_state else {}))
+        values = sample(site, **axes, **({"state": states} if site in by_state else {}))
         leading = values.shape[: len(by_clade(site))]
         values = values.reshape(*leading, classes, -1) * np.ones(len(states))
         return values.reshape(*leading, -1)

@@ -37,11 +37,12 @@ class DiversificationComparison:
                 f"{self.advantage:.1f} AIC units over {best[False]}. That shows an association. "
                 "It is evidence of a cause only if the trait has arisen many times."
             )
+        aic = self.table["aic"]
         outcome = "about as well as" if self.advantage > -_CLEAR_GAP else "better than"
         return (
             "These data do not show that the trait affects diversification: the "
             f"{best[False]} model, in which it has no effect, fits {outcome} {best[True]} "
-            f"(AIC {self.table['aic'][best[False]]:.1f} against {self.table['aic'][best[True]]:.1f})."
+            f"(AIC {aic[best[False]]:.1f} against {aic[best[True]]:.1f})."
         )
 
     def __repr__(self) -> str:

@@ -1,0 +1,146 @@
+import itertools
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from scipy import optimize, stats
+from scipy.special import logsumexp
+
+import phylo_ppl as pp
+
+pytestmark = pytest.mark.filterwarnings("ignore::phylo_ppl.ConvergenceWarning")
+TREE = pp.simulate_tree([0.3, 1.0], 0.05, shift_ages=[1.5], num_tips=30, age=4.5, seed=3)
+QUIET = {"num_warmup": 100, "num_chains": 1, "seed": 0, "progress_bar": False}
+
+
+@pytest.mark.parametrize(
+    ("name", "fraction", "expected"),
+    [  # TreePar 3.3: speciation, extinction and the log-likelihood.
+        ("whales", 0.9, [0.1106474, 0, -276.7467268]),
+        ("bird", 1, [0.1023559, 0.0458459, -243.2745169]),
+        ("nymphalidae", 1, [0.3403652, 0.2663084, -2722.6284688]),
+    ],
+)
+def test_constant_rate_maxima_match_treepar(dated, name, fraction, expected):
+    tree, groups = dated[name]
+    found = pp.skyline_search(tree, 0, sampling_fraction=fraction, **groups)
+    estimates = [*found.speciation, *found.extinction, found.log_likelihood]
+    np.testing.assert_allclose(estimates, expected, rtol=0, atol=1e-5)
+
+
+def test_the_ready_made_model_has_the_same_maximum(dated):
+    tree, groups = dated["bird"]
+    best = pp.maximum_likelihood(pp.models.skyline(cutoff_age=96.43), tree, groups["richness"])
+    assert best.log_likelihood == pytest.approx(-243.2745169, abs=1e-5)
+    with pytest.raises(pp.DataError, match="'intervals'"):
+        pp.maximum_likelihood(pp.models.skyline(1), tree, None)
+
+
+def test_each_age_of_the_profile_reaches_what_scipy_reaches():
+    grid = [0.5, 1.5, 3.0]
+    found = pp.skyline_search(TREE, grid=grid)
+    for age, value in zip(grid, found.profile["log_likelihood"], strict=True):
+
+        def cost(x, age=age):
+            return -pp.BirthDeath(TREE, x[:2], x[2:], shift_ages=[age]).log_prob(
+                TREE.branching_times
+            )
+
+        best = optimize.minimize(cost, [0.5, 0.5, 0.1, 0.1], bounds=[(1e-9, 50)] * 4)
+        assert value == pytest.approx(-best.fun, abs=1e-4)
+    law = pp.BirthDeath(TREE, found.speciation, found.extinction, shift_ages=found.shift_ages)
+    assert law.log_prob(TREE.branching_times) == pytest.approx(found.log_likelihood)
+
+
+def test_the_simulated_null_is_that_of_collapsed_constant_rate_trees():
+    def tested(seed, num_simulations):
+        tree = pp.simulate_tree(0.5, 0.1, num_tips=120, age=10, seed=seed)
+        genera, richness = pp.collapse_tree(tree, 2)
+        options = {"richness": richness, "cutoff_age": 2, "grid": [3, 5, 7], "seed": 0}
+        return pp.skyline_test(genera, num_simulations=num_simulations, **options)
+
+    test = tested(0, 200)
+    assert (
+        stats.ks_2samp(test.simulated, [tested(s, 0).statistic for s in range(100)]).pvalue > 0.001
+    )
+    assert test.p_value == pytest.approx(np.mean(test.simulated >= test.statistic), abs=0.01)
+    assert "200 simulated trees" in repr(test)
+
+
+def test_without_data_the_sampler_recovers_the_prior():
+    births, deaths, counts = dist.LogNormal(0.0, 1.0), dist.Exponential(2.0), [0.1, 0.4, 0.2, 0.3]
+
+    def prior_only(tree, data):
+        count = dist.Categorical(np.array(counts))
+        numpyro.sample("intervals", pp.SkylineShifts(5.0, count, births, deaths, max_shifts=3))
+
+    draws = pp.fit(prior_only, TREE, None, num_samples=4000, **QUIET).posterior["intervals"].values
+    draws = draws[0, ::2]
+    numbers = np.isfinite(draws[:, 1:, 0]).sum(1)
+    assert stats.chisquare(np.bincount(numbers), np.multiply(counts, len(draws))).pvalue > 0.001
+    later = draws[:, 1:][np.isfinite(draws[:, 1:, 0])]
+    laws = stats.uniform(0, 5), stats.lognorm(1), stats.expon(scale=0.5)
+    assert (
+        min(stats.kstest(x, law.cdf).pvalue for x, law in zip(later.T, laws, strict=True)) > 0.001
+    )
+
+
+@pytest.fixture(scope="module")
+def pure_birth():
+    """With no extinction to speak of and gamma priors, the rates integrate out."""
+    priors = {"speciation": dist.Gamma(2.0, 3.0), "extinction": dist.LogNormal(-20.0, 0.5)}
+    model = pp.models.skyline("estimated", max_shifts=2, priors=priors)
+    return model, pp.fit(model, TREE, None, num_samples=2000, **QUIET)
+
+
+def test_the_posterior_of_the_shifts_matches_a_sum_over_their_ages(pure_birth):
+    grid, ages = (np.arange(150) + 0.5) / 150 * 4.5, TREE.branching_times
+    evidence = []
+    for number in range(3):
+        shifts = np.array([[0, *row, 4.5] for row in itertools.combinations(grid, number)])
+        births = np.diff(np.sum(ages[:-1] <= shifts[..., None], -1))
+        time = np.diff(np.minimum(np.r_[ages, 4.5], shifts[..., None]).sum(-1))
+        logs = stats.gamma.logpdf(1, 2, scale=1 / 3) - time
+        logs = (logs - stats.gamma.logpdf(1, 2 + births, scale=1 / (3 + time))).sum(1)
+        evidence.append(logsumexp(logs, b=1 / len(logs)) + stats.poisson.logpmf(number, np.log(2)))
+    drawn = np.bincount(pure_birth[1].posterior["num_shifts"].values.ravel()) / 2000
+    np.testing.assert_allclose(drawn, np.exp(evidence - logsumexp(evidence)), atol=0.04)
+
+
+def test_rates_and_lineages_through_time(pure_birth):
+    rates = pp.rates_through_time(*pure_birth, ages=[0.05 * 4.5, 0.95 * 4.5])
+    np.testing.assert_allclose(
+        rates.speciation, pure_birth[1].posterior["speciation"][..., [0, -1]]
+    )
+    known = {"speciation": [0.3, 1.0], "extinction": [0.05, 0.05]}
+    options = {"ages": [0, 2, TREE.height], "num_draws": 400, "seed": 0}
+    lineages = pp.lineages_through_time(pp.models.skyline(shift_ages=[1.5]), known, TREE, **options)
+    assert lineages.observed.values.tolist() == [30, 1 + np.sum(TREE.branching_times > 2), 2]
+    large = pp.simulate_tree(**known, shift_ages=[1.5], num_tips=20_000, age=4.5, seed=0)
+    expected = [30, 2 + 28 * np.mean(large.branching_times > 2), 2]
+    np.testing.assert_allclose(lineages.predicted.mean(["chain", "draw"]), expected, atol=0.5)
+
+
+def test_the_smooth_prior_is_a_random_walk_of_the_stated_size():
+    waves = {"speciation_waves": np.eye(7), "extinction_level": np.ones(7)}
+    waves |= {"speciation_level": np.ones(7), "speciation_sd": np.full(7, 2.0)}
+    model, ages = pp.models.smooth_skyline(8, extinction="constant"), np.linspace(0.1, 4.4, 8)
+    steps = np.diff(np.log(pp.rates_through_time(model, waves, TREE, ages=ages).speciation[0]))
+    np.testing.assert_allclose(steps.T @ steps, np.eye(7) * 4 / 7, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: pp.skyline_search(TREE, grid=[1, 9]), "between 0 and 4.5"),
+        (lambda: pp.skyline_search(TREE, 4, grid=100), "coarser grid"),
+        (lambda: pp.models.skyline(1, shift_ages=[2]), "not both"),
+        (lambda: pp.fit(pp.models.skyline(), TREE, np.arange(30)), "richness of tip 't01' is 0"),
+        (lambda: pp.collapse_tree(TREE, 5), "below the age of the root"),
+        (lambda: pp.rates_through_time(lambda *_: None, {}, TREE), "no BirthDeath site"),
+    ],
+)
+def test_bad_input_is_named(call, message):
+    with pytest.raises(pp.DataError, match=message):
+        call()
