@@ -89,7 +89,11 @@ def _fit(arguments: Namespace) -> int:
             raise DataError(f"The model {arguments.model} needs {option.flag}.")
     if "prior" in arguments:
         keywords["priors"] = dict(arguments.prior)
-    return _analyse(arguments, recipe, recipe.build(**keywords), recipe.read(arguments))
+    model, inputs = recipe.build(**keywords), recipe.read(arguments)
+    if notes := check_files(arguments.tree, arguments.data, **given(arguments, _READING)).notes:
+        inputs.origin["Notes"] = " ".join(notes)
+    title = f"The {arguments.model} model of {Path(arguments.data or arguments.tree).name}"
+    return _analyse(Namespace(**{"title": title} | vars(arguments)), recipe, model, inputs)
 
 
 def _analyse(arguments: Namespace, recipe: Recipe, model: ModelFunction, inputs: Inputs) -> int:

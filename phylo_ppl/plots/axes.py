@@ -17,6 +17,14 @@ def new_axes(width: float, height: float, margins: Sequence[float] = (8, 8, 8, 2
     return figure.add_axes(tuple(np.array([left, bottom, width, height]) / np.tile(whole, 2)))
 
 
+def settle(ax: Axes) -> Axes:
+    """Let a figure's layout engine place the axes now, so that they can be measured."""
+    figure = ax.get_figure(root=True)
+    if figure is not None and (engine := figure.get_layout_engine()):
+        engine.execute(figure)
+    return ax
+
+
 def clear_axes(ax: Axes) -> None:
     """Remove the frame, the ticks and the grid."""
     ax.set(xticks=[], yticks=[], facecolor="none")

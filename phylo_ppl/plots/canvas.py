@@ -3,6 +3,7 @@
 Labels and keys get their room inside the axes, so a plot also fits one panel of a figure.
 """
 
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
@@ -13,7 +14,7 @@ from matplotlib.ticker import MaxNLocator
 
 from phylo_ppl.data import Tree
 from phylo_ppl.data.errors import check_choice
-from phylo_ppl.plots.axes import clear_axes, new_axes, style_chart
+from phylo_ppl.plots.axes import clear_axes, new_axes, settle, style_chart
 from phylo_ppl.plots.clades import GAP, CladeBar, Clades, clade_bars
 from phylo_ppl.plots.geometry import Fan, Placement, Rectangle
 from phylo_ppl.plots.keys import Key, size_in_points
@@ -77,7 +78,7 @@ class Canvas:
         is_named = len(labels) == tree.num_tips and (
             tip_labels is not None or tree.num_tips <= _MOST_TIPS_NAMED
         )
-        self.ax = ax or self._new_axes(is_named)
+        self.ax = settle(ax) if ax else self._new_axes(is_named)
         self._size = size_in_points(self.ax)
         corner = np.max([(0, 0), *(key(self.ax, not self.is_fan) for key in keys if legend)], 0)
         self._reach = self._room(corner)
@@ -208,7 +209,7 @@ class Canvas:
         usual = "Time before present" if self.tree.is_ultrametric else "Distance from the last tip"
         title = usual if time_axis is True else time_axis
         height = self.shape.height
-        most = int(np.clip(height / self.point / 42, 2, 8))
+        most = int(np.clip(height / self.point / 30, 3, 7))
         ticks = np.asarray(MaxNLocator(most, steps=[1, 2, 2.5, 5, 10]).tick_values(0, height))
         ages = ticks[(ticks >= 0) & (ticks <= height * (1 + 1e-9))]
         labels = [f"{age:.6g}" for age in ages]
@@ -225,10 +226,17 @@ class Canvas:
         self.add(LineCollection([[(rim - height, 0), (rim, 0)], *lines], colors=INK, lw=0.7))
         for age, label in zip(ages, labels, strict=True):
             self._text(label, (rim - age, -5 * self.point), ha="center", va="top", fontsize=7)
-        if self._reach - rim / self.point > widest([title], 7) + 10:
-            self._text(title, (rim + 10 * self.point, -5 * self.point), va="top", fontsize=7)
-        else:
-            self._text(title, (rim, -16 * self.point), ha="right", va="top", fontsize=7)
+        self._title_fan_axis(title, rim / self.point, is_own=time_axis is not True)
+
+    def _title_fan_axis(self, title: str, radius: float, is_own: bool) -> None:
+        """Put the title after the axis, or under it if the wedge is wide enough, or shorten it."""
+        width, style = widest([title], 7), {"va": "top", "fontsize": 7}
+        if radius + width + 10 > self._reach:
+            if (radius - width) * np.tan(np.radians(360 - Fan.FIRST - Fan.SWEEP)) > 24:
+                self._text(title, self.point * np.array([radius, -16]), ha="right", **style)
+                return
+            title = textwrap.fill(title, 10, break_long_words=False) if is_own else title.split()[0]
+        self._text(title, self.point * np.array([radius + 8, -2]), **style)
 
     def add(self, collection: Any) -> None:
         """Add a collection without letting it change the limits."""

@@ -18,7 +18,7 @@ type Colors = Mapping[str, ColorType] | Sequence[ColorType] | None
 UNCERTAIN = to_rgb("#b8b8b8")
 
 # Both sets stay distinct under the common kinds of colour blindness.
-_OKABE_ITO = ["#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#000000"]
+_OKABE_ITO = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
 _TOL_MUTED = [
     *("#332288", "#CC6677", "#117733", "#DDCC77", "#88CCEE"),
     *("#882255", "#44AA99", "#999933", "#AA4499", "#000000"),

@@ -11,7 +11,7 @@ from matplotlib.patches import Circle, FancyArrowPatch
 from phylo_ppl.data import DataError
 from phylo_ppl.data.errors import check_choice
 from phylo_ppl.data.labelling import StateSpace
-from phylo_ppl.plots.axes import clear_axes, new_axes
+from phylo_ppl.plots.axes import clear_axes, new_axes, settle
 from phylo_ppl.plots.colors import Colors, Palette, color_scale, ink_on
 from phylo_ppl.plots.inputs import one_character, space_of
 from phylo_ppl.plots.keys import number_ticks, size_in_points
@@ -62,7 +62,7 @@ def plot_rates(
         return _draw_grid(median, space.names, ax)
 
     ax, points_a_unit = _draw_states(places, Palette.of(space, colors), ax)
-    shrink = min(1.0, points_a_unit / 170)
+    shrink = min(1.0, points_a_unit / 140)
     for source, target in np.argwhere(allowed):
         at = source, target
         label = short_number(median[at])
@@ -87,11 +87,11 @@ def _places(space: StateSpace, allowed: np.ndarray) -> np.ndarray:
 
 def _draw_states(places: np.ndarray, palette: Palette, ax: Axes | None) -> tuple[Axes, float]:
     corner, span = places.min(0) - 0.27, np.ptp(places, axis=0) + 0.54
-    ax = ax or new_axes(*span * min(_POINTS_A_UNIT, 620 / span.max()))
+    ax = settle(ax) if ax else new_axes(*span * min(_POINTS_A_UNIT, 620 / span.max()))
     clear_axes(ax)
     points_a_unit = float((size_in_points(ax) / span).min())
     ax.set(xlim=corner[0] + [0, span[0]], ylim=corner[1] + [0, span[1]], aspect="equal")
-    labels = [textwrap.fill(name, 12, break_long_words=False) for name in palette.space.names]
+    labels = [textwrap.fill(name, 8, break_long_words=False) for name in palette.space.names]
     fitting = 1.7 * _RADIUS * points_a_unit / widest(labels, 1.0)
     for place, label, color in zip(places, labels, palette.rgb, strict=True):
         ax.add_patch(Circle(tuple(place), _RADIUS, facecolor=color, linewidth=0))

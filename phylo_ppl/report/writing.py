@@ -99,7 +99,7 @@ def write_report(
         verdict = (
             "Do not rely on these results before you have dealt with the following."
             if page.cautions
-            else "The fit converged, and passed every check."
+            else "The fit converged, and no check raised a warning."
         )
         title = title or "Results of " + str(idata.attrs["model"]).splitlines()[0]
         write_text(stage / PAGE, page.render(title=title, verdict=verdict, made=idata.attrs))

@@ -12,7 +12,7 @@ import phylo_ppl as pp
 from phylo_ppl.cli import commands, main
 from phylo_ppl.cli.options import MATCHING, SAMPLER, TREE_FILE, as_flags
 
-NEWICK = "((('<i>A':1,'=B+1':1):1,('$C$':1,_D:1):1):1,(E:2,F:2):1);"
+NEWICK = "((('<i>A':1,'=B+1':1):1,('$C$':1,_D:1):1):1,(E:2,F:2):1):7;"
 SOCIAL, SOLITARY = "<script>x", r"=$\alone$"
 TABLE = (
     f"taxon,habit,diet\n<i>A,{SOCIAL},a\n=B+1,{SOCIAL},a\n$C$,{SOLITARY},b\n"
@@ -59,6 +59,8 @@ def test_the_options_reach_the_fit(results, page):
     ]
     assert "1 tip, pruned: 'F'" in page.text
     assert "1 row, left out: 'G'" in page.text
+    assert "Models ignore the root edge" in page.text
+    assert page.h1.text == "The mk model of data.csv"
     assert "Do not rely" in page.select_one(".verdict").text
 
 
