@@ -115,7 +115,7 @@ def main():
     parser.add_argument("--tips", type=int, default=500)
     parser.add_argument("--states", type=int, default=3_000_000, help="of BEAST's chain")
     parser.add_argument("--draws", type=int, default=4000, help="of each of our two chains")
-    parser.add_argument("--beast-flags", default="-beagle_SSE")
+    parser.add_argument("--beast-flags", default="-beagle_threading_off")
     options = parser.parse_args()
 
     tree, trait, _ = simulate("2 fast clade", np.random.default_rng(1), options.tips)
