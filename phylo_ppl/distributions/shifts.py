@@ -79,10 +79,6 @@ class RateShifts(Distribution):
         self.tree, self.count, self.rate = tree, count, rate
         super().__init__((), (tree.num_nodes,))
 
-    def get_args(self) -> dict[str, Any]:
-        """Return the arguments that describe the prior."""
-        return {"count": self.count, "rate": self.rate}
-
     def log_count_probs(self, most: int) -> Array:
         """Return the log probabilities that `count` gives to 0, 1, ..., `most`."""
         return log_prob_or_nothing(self.count, jnp.arange(most + 1))

@@ -176,5 +176,6 @@ def describe(distribution: dist.Distribution) -> str:
         formats: Any = {"all": "{:.4g}".format}
         return np.array2string(np.asarray(value), separator=", ", formatter=formats, threshold=12)
 
-    arguments = ", ".join(f"{name}={number(value)}" for name, value in base.get_args().items())
+    parts = {name: part for name, part in vars(base).items() if isinstance(part, dist.Distribution)}
+    arguments = ", ".join(f"{n}={number(value)}" for n, value in (base.get_args() or parts).items())
     return f"{type(base).__name__}({arguments})"
