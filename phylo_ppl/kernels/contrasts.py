@@ -17,7 +17,7 @@ def tips_from_contrasts(
     # Tips that no branch parts would have a contrast of 0 / 0.
     lengths = jnp.maximum(lengths, jnp.finfo(lengths.dtype).eps ** 2)
     steps = gaussian.Steps(jnp.zeros((1, 2)), lengths[:, None, None])
-    up = gaussian.upward(parent, steps, gaussian.measured(jnp.zeros((len(contrasts), 1))))[0]
+    up = gaussian.upward(parent, steps, gaussian.measured(jnp.zeros((len(contrasts), 1))))
     own, siblings = (up.inside[:, 0, 0] + lengths)[:-1], up.siblings[:-1, 0, 0]
     has_contrast = ((previous_sibling >= 0) | (parent == root))[:-1]
     scaled = has_contrast * contrasts[jnp.cumsum(has_contrast) - 1] / jnp.sqrt(own + siblings)

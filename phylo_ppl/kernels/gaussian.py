@@ -17,6 +17,9 @@ from jax import Array, lax
 
 from phylo_ppl.kernels.loops import binary_exponent, one_at_a_time, power_of_two, read, stage, write
 
+# Running products that are kept side by side, so that none waits for the last multiplication.
+_LANES = 128
+
 
 class Steps(NamedTuple):
     """Where a trait starts, and its step along the branch above each node but the root."""
@@ -38,14 +41,6 @@ class Upward(NamedTuple):
     """Of the node, from the data below it. The root's includes its prior."""
     siblings: Array
     """Of the node's parent, from the data below the node's earlier siblings."""
-
-
-class Totals(NamedTuple):
-    """The sum of the squared innovations, and the product of their variances."""
-
-    squares: Array
-    mantissa: Array
-    exponent: Array
 
 
 def vague() -> float:
@@ -122,16 +117,6 @@ def innovation(prior: Array, data: Array, decay: Array | float = 1.0) -> tuple[A
     return variance + decay**2 * prior_variance, mean - decay * expected
 
 
-def _tally(totals: Totals, variance: Array, gap: Array) -> Totals:
-    precision, pivots = _sweep(variance)
-    # One logarithm at the end is cheaper than one a node, and vague factors leave no rounding.
-    mantissa, exponent = totals.mantissa, totals.exponent
-    for pivot in pivots:
-        shift = binary_exponent(mantissa * pivot)
-        mantissa, exponent = mantissa * pivot * power_of_two(-shift), exponent + shift
-    return Totals(totals.squares + (gap * _product(precision, gap)).sum(), mantissa, exponent)
-
-
 def _decays(steps: Steps) -> Array | None:
     return None if steps.log_decay is None else jnp.exp(steps.log_decay)
 
@@ -151,30 +136,61 @@ def _nothing_like(one: Array) -> Array:
 
 
 @stage
-def upward(parent: Array, steps: Steps, tips: Array) -> tuple[Upward, Totals]:
+def upward(parent: Array, steps: Steps, tips: Array) -> Upward:
     """Run the filter from the beliefs of the tips."""
     decays = _decays(steps)
 
-    def absorb(node: Array, state: tuple[Upward, Totals]) -> tuple[Upward, Totals]:
-        (inside, siblings), totals = state
-        above, decay = read(parent, node), _at(decays, node, 1.0)
-        prior, message = read(inside, above), read(inside, node) + _shift(steps, node, -1)
-        totals = _tally(totals, *innovation(prior, message, decay))
-        merged = combine(prior, message, decay)
-        return Upward(write(inside, above, merged), write(siblings, node, prior)), totals
+    def absorb(node: Array, state: Upward) -> Upward:
+        above = read(parent, node)
+        siblings = write(state.siblings, node, read(state.inside, above))
+        message = read(state.inside, node) + _shift(steps, node, -1)
+        merged = combine(read(siblings, node), message, _at(decays, node, 1.0))
+        return Upward(write(state.inside, above, merged), siblings)
 
     blank = jnp.broadcast_to(_nothing_like(steps.root), (len(parent), *steps.root.shape))
     first = blank.at[: len(tips)].set(tips).at[-1].set(steps.root)
-    totals = Totals(jnp.zeros(()), jnp.ones(()), jnp.zeros((), int))
-    return lax.fori_loop(0, len(parent) - 1, absorb, (Upward(first, blank), totals))
+    return lax.fori_loop(0, len(parent) - 1, absorb, Upward(first, blank))
 
 
-def _log_determinant(totals: Totals, num_nodes: int, tips: Array) -> Array:
-    """Return log det(2 pi C), for the covariance C of the observed values."""
+def _innovations(steps: Steps, up: Upward) -> tuple[Array, Array]:
+    decay = 1.0 if steps.log_decay is None else jnp.exp(steps.log_decay)[:, None, None]
+    variance, gaps = innovation(up.siblings, up.inside, decay)
+    gaps -= 0.0 if steps.drift is None else steps.drift[:, None, None]
+    return variance + steps.variance, gaps
+
+
+@stage
+def _totals(steps: Steps, up: Upward, tips: Array) -> tuple[Array, Array]:
+    """Return r' inv(C) r and log det(2 pi C), for observed values of covariance C."""
+    count = len(up.inside) - 1
+    lanes = min(count, _LANES)
+
+    def add(block: Array, totals: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        first = jnp.minimum(block * lanes, count - lanes)
+        is_new = (first + jnp.arange(lanes) >= block * lanes)[:, None]
+        rows = jax.tree.map(
+            lambda array: lax.dynamic_slice_in_dim(
+                array, first, lanes, allow_negative_indices=False
+            ),
+            (steps._replace(root=None), up),  # type: ignore[arg-type]
+        )
+        variance, gaps = _innovations(*rows)
+        precision, pivots = _sweep(variance)
+        squares = totals[0] + jnp.where(is_new, (gaps * _product(precision, gaps))[..., 0], 0.0)
+        # One logarithm at the end is cheaper than one a node, and vague factors leave no rounding.
+        product = totals[1] * jnp.where(is_new, pivots, 1.0)
+        shift = binary_exponent(product)
+        return squares, product * power_of_two(-shift), totals[2] + shift
+
+    zeros = jnp.zeros((lanes, tips.shape[1]))
+    start = zeros, zeros + 1, zeros.astype(int)
+    squares, mantissas, exponents = lax.fori_loop(0, -(-count // lanes), add, start)
     known = _is_known(tips).sum(dtype=float)
     # Each value that is not known, the root's apart, brought in one vague factor.
-    exponent = totals.exponent - ((num_nodes - 1) * tips.shape[1] - known) * math.log2(vague())
-    return jnp.log(totals.mantissa) + exponent * math.log(2) + known * math.log(2 * math.pi)
+    exponent = exponents.sum() - (count * tips.shape[1] - known) * math.log2(vague())
+    return squares.sum(), jnp.log(mantissas).sum() + exponent * math.log(2) + known * math.log(
+        2 * math.pi
+    )
 
 
 @stage
@@ -199,9 +215,10 @@ def _downward(parent: Array, steps: Steps, up: Upward) -> tuple[Array, Array]:
     return up.inside.at[-1].set(later[-1]), outside
 
 
-def _value(parent: Array, steps: Steps, tips: Array) -> tuple[Array, Upward]:
-    up, totals = upward(parent, steps, tips)
-    value = -(totals.squares + _log_determinant(totals, len(parent), tips)) / 2
+@one_at_a_time
+def _forward(parent: Array, steps: Steps, tips: Array) -> tuple[Array, Upward]:
+    up = upward(parent, steps, tips)
+    value = -jnp.add(*_totals(steps, up, tips)) / 2
     return jnp.where(jnp.isnan(value), -jnp.inf, value), up
 
 
@@ -229,14 +246,10 @@ def _backward(parent: Array, steps: Steps, tips: Array, up: Upward) -> tuple[Ste
     return by_steps, belief(by_variance, -by_mean)[: len(tips)]
 
 
-_forward = one_at_a_time(_value)
-_forward_alone = one_at_a_time(lambda *arguments: _value(*arguments)[0])
-
-
 @jax.custom_vjp
 def log_likelihood(parent: Array, steps: Steps, tips: Array) -> Array:
     """Return the log density of the tips; minus infinity if there is none."""
-    return _forward_alone(parent, steps, tips)
+    return _forward(parent, steps, tips)[0]
 
 
 def _log_likelihood_and_residuals(*arguments: Array) -> tuple[Array, tuple]:
@@ -253,7 +266,7 @@ log_likelihood.defvjp(
 @one_at_a_time
 def both_sides(parent: Array, steps: Steps, tips: Array) -> tuple[Array, Array]:
     """Return the beliefs of each node from the data below it, and from everything else."""
-    return _downward(parent, steps, upward(parent, steps, tips)[0])
+    return _downward(parent, steps, upward(parent, steps, tips))
 
 
 @one_at_a_time
@@ -263,14 +276,9 @@ def innovations(parent: Array, steps: Steps, tips: Array) -> tuple[Array, Array,
     Returns the variances and the values of these independent gaps, of which those with a variance
     near `vague()` say nothing, and log det(2 pi C) for the covariance C of the observed values.
     """
-    up, totals = upward(parent, steps, tips)
-    decays = _decays(steps)
-
-    def gap(node: Array, prior: Array, inside: Array) -> tuple[Array, Array]:
-        return innovation(prior, inside + _shift(steps, node, -1), _at(decays, node, 1.0))
-
-    variance, gaps = jax.vmap(gap)(jnp.arange(len(parent) - 1), up.siblings[:-1], up.inside[:-1])
-    return variance, gaps, _log_determinant(totals, len(parent), tips)
+    up = upward(parent, steps, tips)
+    variance, gaps = _innovations(steps, up)
+    return variance[:-1], gaps[:-1], _totals(steps, up, tips)[1]
 
 
 def tip_log_densities(tips: Array, outside: Array) -> Array:

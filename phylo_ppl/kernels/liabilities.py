@@ -132,7 +132,7 @@ def draw_ancestors(key: Array, model: Liabilities, liabilities: Array) -> Array:
     nothing = gaussian.measured(jnp.full(1, jnp.nan))
     steps = gaussian.Steps(nothing, model.variance[:, None, None], model.log_decay, model.drift)
     tips = gaussian.measured((liabilities - model.offset)[:, None])
-    variance, mean = gaussian.upward(model.parent, steps, tips)[0].inside[:, 0].T
+    variance, mean = gaussian.upward(model.parent, steps, tips).inside[:, 0].T
     is_fixed = model.variance == 0
     from_above = jnp.where(is_fixed, 1.0, variance / (variance + model.variance))
     from_below = jnp.where(is_fixed, 0.0, model.variance / (variance + model.variance))
