@@ -91,6 +91,8 @@ if TYPE_CHECKING:
         plot_rates,
         plot_shifts,
         plot_states,
+        plot_trait,
+        plot_traitgram,
         plot_tree,
     )
     from phylo_ppl.report import write_report
@@ -174,6 +176,8 @@ __all__ = [
     "plot_rates",
     "plot_shifts",
     "plot_states",
+    "plot_trait",
+    "plot_traitgram",
     "plot_tree",
     "posterior_coefficients",
     "posterior_predictive",

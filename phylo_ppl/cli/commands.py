@@ -89,7 +89,8 @@ def _fit(arguments: Namespace) -> int:
             raise DataError(f"The model {arguments.model} needs {option.flag}.")
     if "prior" in arguments:
         keywords["priors"] = dict(arguments.prior)
-    model, inputs = recipe.build(**keywords), recipe.read(arguments)
+    inputs = recipe.read(arguments)
+    model = recipe.build(*((inputs.tree, inputs.data) if recipe.takes_inputs else ()), **keywords)
     if notes := check_files(arguments.tree, arguments.data, **given(arguments, _READING)).notes:
         inputs.origin["Notes"] = " ".join(notes)
     title = f"The {arguments.model} model of {Path(arguments.data or arguments.tree).name}"

@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from phylo_ppl import models
-from phylo_ppl.cli.inputs import Inputs, discrete_traits
+from phylo_ppl.cli.inputs import Inputs, continuous_traits, discrete_traits
 from phylo_ppl.cli.options import Option
 from phylo_ppl.distributions.rates import STRUCTURES
+from phylo_ppl.distributions.trait_families import FAMILIES
 from phylo_ppl.inference.problem import ModelFunction
+from phylo_ppl.models.thresholds import LIABILITIES
 from phylo_ppl.report import Section
 
 
@@ -28,6 +30,8 @@ class Recipe:
         `discrete_traits`, `continuous_traits` or `tree_alone`.
     sections : sequence of callable
         The model's own tables and figures; see `phylo_ppl.report`.
+    takes_inputs : bool
+        Whether `build` is given the tree and the data first.
     """
 
     summary: str
@@ -35,6 +39,7 @@ class Recipe:
     options: Sequence[Option] = ()
     read: Callable[[Namespace], Inputs] = discrete_traits
     sections: Sequence[Section] = ()
+    takes_inputs: bool = False
 
 
 STRUCTURE = Option("structure", "which rates are free", choices=STRUCTURES)
@@ -43,6 +48,12 @@ CLASSES = Option("classes", "the number of hidden classes", type=int, metavar="N
 SWITCHING = Option("switching", "between neighbouring classes, or all", choices=["ladder", "all"])
 MULTIPLY = Option("multiply", "shifts multiply the rate, not replace it", action="store_true")
 KIND = Option("kind", "of relaxed clock", choices=["uncorrelated", "shrinkage"])
+TRAIT = Option("trait", "the trait's column, if several are read", metavar="NAME")
+ERROR = Option("error", "the column of standard errors", metavar="NAME")
+FORMULA = Option("formula", "such as 'log(y) ~ x + group'; it is run as code", metavar="TEXT")
+RESIDUALS = Option("residuals", "how the residuals evolve", choices=list(FAMILIES))
+LIABILITY = Option("liability", "how the liability evolves", choices=LIABILITIES)
+ORDER = Option("order", "the states from low to high", nargs="+", metavar="STATE")
 
 RECIPES = {
     "mk": Recipe(
@@ -64,6 +75,32 @@ RECIPES = {
         "a discrete trait with a rate for each branch",
         models.relaxed_clock,
         options=[KIND, STRUCTURE, ROOT],
+    ),
+    "threshold": Recipe(
+        "a binary or ordered trait that follows a hidden continuous one",
+        models.threshold,
+        options=[LIABILITY, ORDER],
+    ),
+    **{
+        name: Recipe(f"a continuous trait {summary}", build, [TRAIT, ERROR], continuous_traits)
+        for name, summary, build in [
+            ("brownian", "under Brownian motion", models.brownian_motion),
+            ("ou", "that is pulled towards an optimum", models.ornstein_uhlenbeck),
+            ("lambda", "with Pagel's lambda for its signal", models.pagel_lambda),
+            ("early-burst", "whose rate slows with time", models.early_burst),
+        ]
+    },
+    "correlated-brownian": Recipe(
+        "continuous traits that evolve together",
+        models.correlated_brownian_motion,
+        read=continuous_traits,
+    ),
+    "pgls": Recipe(
+        "a regression whose residuals evolve along the tree",
+        models.pgls,
+        options=[FORMULA, RESIDUALS, ERROR],
+        read=continuous_traits,
+        takes_inputs=True,
     ),
 }
 

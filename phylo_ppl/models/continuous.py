@@ -240,10 +240,15 @@ def correlated_brownian_motion(
         names, scale = list(map(str, columns)), _scale_of(values)
         if errors is None:
             _require_free_traits(values, names)
-        sd, root = jnp.sqrt(sample("sigma2", scale, name=names)), sample("root", scale, name=names)
-        factor = sample("correlation_factor", scale, name=names, other_name=names)
-        label_axes("correlation", name=names, other_name=names)
-        correlation = numpyro.deterministic("correlation", factor @ factor.T)
+        sd, root = (
+            jnp.sqrt(sample("sigma2", scale, trait=names)),
+            sample("root", scale, trait=names),
+        )
+        factor = sample("correlation_factor", scale, trait=names, other_trait=names)
+        label_axes("correlation", trait=names, other_trait=names)
+        correlation = numpyro.deterministic(
+            "correlation", jnp.where(np.eye(len(names)), 1.0, factor @ factor.T)
+        )
         error: Array = 0
         if errors is not None:
             each = [

@@ -5,6 +5,7 @@ from phylo_ppl.plots.histories import plot_map, plot_maps
 from phylo_ppl.plots.nodes import plot_pies, plot_states
 from phylo_ppl.plots.rates import plot_rates
 from phylo_ppl.plots.shifts import plot_shifts
+from phylo_ppl.plots.traits import plot_trait, plot_traitgram
 from phylo_ppl.plots.trees import plot_tree
 
 __all__ = [
@@ -16,5 +17,7 @@ __all__ = [
     "plot_rates",
     "plot_shifts",
     "plot_states",
+    "plot_trait",
+    "plot_traitgram",
     "plot_tree",
 ]

@@ -12,7 +12,7 @@ from phylo_ppl.inference import inputs_of, save
 from phylo_ppl.inference.problem import ModelFunction
 from phylo_ppl.io.files import FilePath, write_text
 from phylo_ppl.plots.canvas import TreeOptions
-from phylo_ppl.report import clocks, discrete, overview
+from phylo_ppl.report import clocks, continuous, discrete, overview
 from phylo_ppl.report.blocks import Block, Caution, File
 from phylo_ppl.report.folder import FIT, PAGE, staging
 from phylo_ppl.report.page import Page
@@ -61,7 +61,7 @@ def write_report(
     ----------
     model : callable
         The model that was fitted. With one `PhyloCTMC` site, the report also has its rates,
-        ancestral states and stochastic maps.
+        ancestral states and stochastic maps; with one continuous trait, its ancestral values.
     idata : xarray.DataTree
         The result of `fit`.
     folder : str or path
@@ -86,7 +86,7 @@ def write_report(
     """
     check_count("num_maps", num_maps, 0)
     run = Run(model, idata, *inputs_of(idata), num_maps, progress_bar, tree_options, origin or {})
-    for_traits = FOR_DISCRETE_TRAITS if len(run.chain_sites) == 1 else ()
+    for_traits = FOR_DISCRETE_TRAITS if len(run.chain_sites) == 1 else (continuous.results,)
     with staging(folder, overwrite) as stage:
         page = Page(stage)
         for section in (*FOR_EVERY_MODEL, *for_traits, *sections, _fit_file):

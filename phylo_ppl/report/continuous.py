@@ -1,0 +1,83 @@
+"""The sections for a continuous trait, a regression, or a discrete trait with a liability."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import xarray as xr
+
+from phylo_ppl import plots
+from phylo_ppl.analyses import ancestral_states
+from phylo_ppl.analyses.ancestral_values import has_values
+from phylo_ppl.analyses.regression import posterior_coefficients
+from phylo_ppl.inference.problem import Problem, Trace, normal_of
+from phylo_ppl.maps import write_annotated_tree
+from phylo_ppl.models.regression import PGLS
+from phylo_ppl.report import discrete
+from phylo_ppl.report.blocks import Block, File, Heading, Picture, Table, Text
+from phylo_ppl.report.run import Run
+
+_MOST_TRAITS = 6
+
+
+def results(run: Run) -> Iterator[Block]:
+    """What the model's one continuous or threshold site says, if it has one."""
+
+    def read(trace: Trace) -> list[bool]:
+        """Say of each such site whether it holds a regression's residuals."""
+        normals = [normal_of(site) for site in trace.values() if has_values(site)]
+        return [normal is not None and normal.process.offset is not None for normal in normals]
+
+    if isinstance(run.model, PGLS):
+        yield from _regression(run, run.model)
+    if run.chain_sites or Problem.checked(run.model, run.tree, run.data).inspect(read) != [False]:
+        return
+    if "state" in run.states.dims:
+        yield from discrete.ancestors(run)
+        yield Heading("Liabilities")
+        values = ancestral_states(
+            run.model, run.idata, liability=True, progress_bar=run.progress_bar
+        )
+        yield from _values(run, values.assign_coords(trait="Liability"))
+    else:
+        yield Heading("Ancestral values")
+        yield from _values(run, run.states)
+
+
+def _regression(run: Run, model: PGLS) -> Iterator[Block]:
+    yield Heading("Regression")
+    yield Table(
+        "coefficients",
+        posterior_coefficients(run.idata).reset_index(names="term"),
+        "Each coefficient's posterior mean and sd, its central 95% interval, and the probability "
+        "that it is above 0.",
+    )
+    yield Text(repr(model.maximum_likelihood()), verbatim=True)
+
+
+def _values(run: Run, values: xr.DataArray) -> Iterator[Block]:
+    caption = "The posterior mean, sd and central 95% interval at each node."
+    yield Table("ancestral_values", values, caption, file_only=True)
+    if set(values.dims) - {"node", "trait", "statistic"}:
+        return
+    several = "trait" in values.dims
+    traits = [values.sel(trait=name) for name in values["trait"].values] if several else [values]
+    if len(traits) > _MOST_TRAITS:
+        yield Text(f"Pictures are shown for the first {_MOST_TRAITS} traits.")
+    for number, one in enumerate(traits[:_MOST_TRAITS], 1):
+        suffix = f"_{number}" if several else ""
+        yield Picture(
+            f"ancestral_values{suffix}",
+            plots.plot_trait(run.tree, one, **run.tree_options),
+            "The posterior mean along each branch.",
+        )
+        yield Picture(
+            f"traitgram{suffix}",
+            plots.plot_traitgram(run.tree, one),
+            "The posterior mean of each node against its age, with the 95% intervals shaded.",
+        )
+        annotations = {name: one.sel(statistic=name).values for name in one["statistic"].values}
+        yield File(
+            f"trees/ancestral_values{suffix}.nex",
+            partial(write_annotated_tree, run.tree, annotations=annotations),
+            "The tree with the values of its nodes, for FigTree and ggtree.",
+        )
