@@ -10,6 +10,7 @@
 
 # %%
 import arviz as az
+import matplotlib.pyplot as plt
 import numpyro.distributions as dist
 import pandas as pd
 
@@ -85,6 +86,7 @@ posterior = idata["posterior"]
 ratio = posterior["rate_loss_median"] / posterior["rate_gain_median"]
 print(f"P(loss is faster than gain) = {float((ratio > 1).mean()):.2f}")
 print(f"The median ratio is {float(ratio.median()):.1f}")
+pp.plot_rates(pp.rate_matrix(model, idata))
 
 # %% [markdown]
 # ## The ancestors
@@ -118,6 +120,13 @@ print(at_ancestors(states).to_string())
 observed = pp.ancestral_states(model, idata, hidden="sum")
 print(at_ancestors(observed))
 
+clades = {
+    "Lorisoids": ("Galago_senegalensis", "Loris_tardigradus"),
+    "Lemurs": ("Lemur_catta", "Daubentonia_madagascariensis"),
+    "Monkeys and apes": ancestors["monkeys and apes"],
+}
+pp.plot_pies(tree, observed, clades=clades, time_axis="Age (Ma)")
+
 # %% [markdown]
 # The first primate was probably solitary, and the ancestor of monkeys and apes more likely social
 # than not. The same result holds the predictions for species without a record.
@@ -126,6 +135,46 @@ print(at_ancestors(observed))
 solitary = observed.sel(state="solitary").to_series().set_axis(tree.node_names)
 unrecorded = solitary.iloc[: tree.num_tips][trait.tips(tree).all(axis=1)]
 print(unrecorded.nlargest(3).round(2).to_string())
+
+# %% [markdown]
+# ## Where, and how often?
+#
+# Nodes do not tell what happened between them. A stochastic map is one whole history of the trait
+# that agrees with the tips, drawn with the rates of one posterior draw. Here are two. They differ,
+# so never read much into a single map.
+
+# %%
+maps = pp.stochastic_maps(model, idata, seed=2)
+figure, panels = plt.subplots(1, 2, figsize=(11, 5.5), layout="constrained")
+for index, ax in zip((0, -1), panels, strict=True):
+    pp.plot_map(maps, index, ax=ax, tip_labels=False, time_axis="Age (Ma)")
+
+# %% [markdown]
+# All 4,000 together give the probability of each state at each point. A branch turns grey where
+# the maps disagree: above all on the way to the monkeys and apes.
+
+# %%
+pp.plot_maps(maps, hidden="sum", clades=clades, time_axis="Age (Ma)")
+
+# %% [markdown]
+# Each map has a number of changes and a time in each state, so these have posteriors like any
+# parameter. RevBayes finds on average 1.8 gains of solitary life and 7.6 losses.
+
+# %%
+changes = maps.changes(hidden="sum")
+print(changes.mean(["chain", "draw"]).to_pandas().round(1))
+print(az.summary(maps.dwell_times(hidden="sum"), kind="stats"))
+pp.plot_changes(maps)
+
+# %% [markdown]
+# A few changes can be placed on a branch. Solitary life was lost several times among the lemurs,
+# and its one well-placed gain is the orangutan's.
+
+# %%
+columns = ["clade", "num_tips", "probability", "age"]
+for start, end in [("solitary", "social"), ("social", "solitary")]:
+    print(f"{start} -> {end}")
+    print(maps.change_table(start, end)[columns].round(2).to_string(index=False))
 
 # %% [markdown]
 # ## Does the answer depend on the model?
@@ -144,5 +193,9 @@ for structure in ("all_different", "equal"):
 # Dropping the hidden classes changes little. Forcing gain and loss to be equal leaves the root
 # undecided: the solitary ancestor rests on the finding that losses are the faster.
 #
-# To keep a fit, with its tree and data, call `pp.save(idata, "primates.nc")`. To change the model
-# itself, start from `models/revbayes_hidden_rates.py`, where it is written out in NumPyro.
+# To keep the fit with its tables, figures and tree files, call
+# `pp.write_report(model, idata, "primates", clades=clades)`. To change the model itself, start
+# from `models/revbayes_hidden_rates.py`, where it is written out in NumPyro.
+
+# %%
+plt.show()
