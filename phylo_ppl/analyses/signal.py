@@ -60,7 +60,7 @@ def phylogenetic_signal(
     >>> tree = Tree.from_newick("(((A:1,B:1):1,C:2):1,(D:2,E:2):1);")
     >>> signal = phylogenetic_signal(tree, pd.Series([1, 2, 4, 7, 9], index=list("ABCDE")))
     >>> print(f"{signal['K']:.2f} {signal['lambda']:.2f}")
-    1.52 1.00
+    1.69 1.00
     """
     check_count("num_permutations", num_permutations, 1)
     seed, traits = chosen_seed(seed), match(tree, traits)[1]

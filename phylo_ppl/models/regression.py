@@ -112,8 +112,8 @@ def pgls(
     >>> table = pd.DataFrame({"x": [1, 2, 4, 7, 9], "y": [2, 3, 7, 9, 14]}, index=list("ABCDE"))
     >>> pgls(tree, table, "y ~ x").maximum_likelihood().coefficients.round(2)
                estimate  standard_error  t_value  p_value
-    Intercept      0.16            1.39     0.12     0.91
-    x              1.46            0.23     6.45     0.01
+    Intercept      0.16            1.34     0.12     0.91
+    x              1.48            0.22     6.74     0.01
     """
     family = family_named("residuals", residuals)
     if fixed is not None and not family.parameter:

@@ -1,0 +1,31 @@
+import pandas as pd
+import pytest
+
+import phylo_ppl as pp
+from phylo_ppl.cli import main
+
+QUICK = ["--num-samples", "40", "--num-warmup", "40", "--num-chains", "1", "--seed", "3", "--quiet"]
+
+
+@pytest.fixture
+def command(tmp_path):
+    (tmp_path / "tree.nwk").write_text("(((A:1,B:1):1,C:2):1,(D:2,E:2):1);")
+    (tmp_path / "data.csv").write_text("taxon,x,y\nA,1,2\nB,2,3\nC,4,7\nD,7,9\nE,9,14\n")
+    files = [str(tmp_path / name) for name in ("tree.nwk", "data.csv")]
+    return ["fit", *files, "--out", str(tmp_path / "out"), *QUICK]
+
+
+def test_a_regression_reports_its_coefficients(command, tmp_path):
+    assert main([*command, "--model", "pgls", "--formula", "y ~ x"]) == 0
+    table = pd.read_csv(tmp_path / "out/tables/coefficients.csv", index_col="term")
+    expected = pp.posterior_coefficients(pp.load(tmp_path / "out/fit.nc"))
+    assert table.loc["x", "estimate"] == pytest.approx(expected.loc["x", "estimate"])
+
+
+def test_one_trait_reports_its_ancestors(command, tmp_path, capsys):
+    assert main([*command, "--model", "brownian"]) == 1
+    assert "Choose one with --trait" in capsys.readouterr().err
+    assert main([*command, "--model", "brownian", "--trait", "y"]) == 0
+    assert (tmp_path / "out/figures/traitgram.pdf").exists()
+    tree = pp.read_tree(tmp_path / "out/trees/ancestral_values.nex")
+    assert float(tree.annotations[4]["mean"]) == pytest.approx(14)
