@@ -10,6 +10,7 @@ from phylo_ppl.cli.options import Option
 from phylo_ppl.distributions.rates import STRUCTURES
 from phylo_ppl.distributions.trait_families import FAMILIES
 from phylo_ppl.inference.problem import ModelFunction
+from phylo_ppl.models.correlated import DEPENDENCES
 from phylo_ppl.models.thresholds import LIABILITIES
 from phylo_ppl.report import Section
 
@@ -46,6 +47,8 @@ STRUCTURE = Option("structure", "which rates are free", choices=STRUCTURES)
 ROOT = Option("root", "the root's state", choices=["flat", "stationary", "fitzjohn", "estimated"])
 CLASSES = Option("classes", "the number of hidden classes", type=int, metavar="N")
 SWITCHING = Option("switching", "between neighbouring classes, or all", choices=["ladder", "all"])
+FORM = Option("form", "of corHMM's model", choices=["current", "2013"])
+DEPENDENCE = Option("dependence", "of the two traits on each other", choices=DEPENDENCES)
 MULTIPLY = Option("multiply", "shifts multiply the rate, not replace it", action="store_true")
 KIND = Option("kind", "of relaxed clock", choices=["uncorrelated", "shrinkage"])
 TRAIT = Option("trait", "the trait's column, if several are read", metavar="NAME")
@@ -65,6 +68,31 @@ RECIPES = {
         "a discrete trait with slow and fast hidden classes",
         models.hidden_rates,
         options=[CLASSES, SWITCHING, STRUCTURE, ROOT],
+    ),
+    "free-hidden-rates": Recipe(
+        "a discrete trait with hidden classes whose rates are all free, as in corHMM",
+        models.free_hidden_rates,
+        options=[CLASSES, FORM, STRUCTURE, ROOT],
+    ),
+    "precursor": Recipe(
+        "a binary trait that arises only from a hidden precursor",
+        models.precursor,
+        options=[STRUCTURE, ROOT],
+    ),
+    "covarion": Recipe(
+        "a discrete trait whose evolution is switched on and off",
+        models.covarion,
+        options=[STRUCTURE, ROOT],
+    ),
+    "rate-averaging": Recipe(
+        "a discrete trait whose rates may be zero or equal",
+        models.rate_averaging,
+        options=[STRUCTURE, ROOT],
+    ),
+    "pagel": Recipe(
+        "two discrete traits whose rates may depend on each other; name them with --columns",
+        models.pagel,
+        options=[DEPENDENCE, CLASSES, ROOT],
     ),
     "local-clock": Recipe(
         "a discrete trait whose rate shifts in clades that are not known",

@@ -12,16 +12,16 @@ from phylo_ppl.data.arrays import Array
 from phylo_ppl.distributions import PhyloCTMC, rates
 from phylo_ppl.distributions.assignments import RateAssignments
 from phylo_ppl.inference.labels import label_axes
-from phylo_ppl.models.discrete import (
-    _check_structure,
-    _index,
-    _root,
-    _root_prior,
-    _states,
-    _text,
-    _transitions,
-)
 from phylo_ppl.models.exchangeable import ExchangeableModel, sort_pool
+from phylo_ppl.models.options import (
+    check_structure,
+    chosen_root,
+    option_text,
+    root_priors,
+    shared_states,
+    structure_index,
+    transition_names,
+)
 from phylo_ppl.models.priors import RATE, Default, Model, Prior, Sampler
 
 
@@ -45,16 +45,16 @@ def rate_averaging(
     root, priors
         As for `mk`, except that the root cannot be "stationary".
     """
-    _check_structure(structure)
+    check_structure(structure)
 
     def body(tree: Tree, data: Characters, sample: Sampler) -> None:
-        states = _states(data)
-        index = _index(structure, states)
-        matrix = rates.from_index(averaged_rates(sample, _transitions(index, states)), index)
-        chain = PhyloCTMC(tree, matrix, root=_root(root, states, sample))
+        states = shared_states(data)
+        index = structure_index(structure, states)
+        matrix = rates.from_index(averaged_rates(sample, transition_names(index, states)), index)
+        chain = PhyloCTMC(tree, matrix, root=chosen_root(root, states, sample))
         numpyro.sample("trait", chain, obs=data.tips(tree))
 
-    title = f"rate_averaging(structure={_text(structure)}, root={_text(root)})"
+    title = f"rate_averaging(structure={option_text(structure)}, root={option_text(root)})"
     defaults = averaging_priors(root)
     return ExchangeableModel(title, body, defaults, dict(priors or {}), sorter=lambda _: sort_pool)
 
@@ -66,7 +66,7 @@ def averaging_priors(root: str | ArrayLike) -> dict[str, Default]:
             'root="stationary" is not defined for every structure with rates of zero. Use "flat", '
             '"estimated" or probabilities.'
         )
-    return {"rate_pool": RATE} | _root_prior(root)
+    return {"rate_pool": RATE} | root_priors(root)
 
 
 def averaged_rates(sample: Sampler, changes: Sequence[str]) -> Array:

@@ -20,15 +20,15 @@ from phylo_ppl.data.errors import check_choice
 from phylo_ppl.distributions import PhyloCTMC, RandomLocalClock, RateShifts, clocks, rates
 from phylo_ppl.inference.labels import label_axes
 from phylo_ppl.kernels.stationary import stationary_distribution
-from phylo_ppl.models.discrete import (
-    _check_structure,
-    _index,
-    _is_gain_and_loss,
-    _root,
-    _root_prior,
-    _states,
-    _text,
-    _transitions,
+from phylo_ppl.models.options import (
+    check_structure,
+    chosen_root,
+    is_gain_and_loss,
+    option_text,
+    root_priors,
+    shared_states,
+    structure_index,
+    transition_names,
 )
 from phylo_ppl.models.priors import FREQUENCIES, RATE, Default, Model, Prior, Sampler
 
@@ -183,27 +183,27 @@ def _model(
     priors: Mapping[str, Prior] | None,
     target_accept_prob: float | None = None,
 ) -> Model:
-    _check_structure(structure)
+    check_structure(structure)
 
     def body(tree: Tree, data: Characters, sample: Sampler) -> None:
-        states = _states(data)
-        matrix = _rate_matrix(_index(structure, states), states, sample)
-        chain = clock(tree, sample)(rates=matrix, root=_root(root, states, sample))
+        states = shared_states(data)
+        matrix = _rate_matrix(structure_index(structure, states), states, sample)
+        chain = clock(tree, sample)(rates=matrix, root=chosen_root(root, states, sample))
         numpyro.sample("trait", chain, obs=data.tips(tree))
 
     has_one_rate = isinstance(structure, str) and structure == "equal"
     defaults = {"mean_rate": RATE} | ({} if has_one_rate else {"rate_shares": FREQUENCIES})
     return Model(
-        f"{title}structure={_text(structure)}, root={_text(root)})",
+        f"{title}structure={option_text(structure)}, root={option_text(root)})",
         body,
-        defaults | clock_priors | _root_prior(root),
+        defaults | clock_priors | root_priors(root),
         dict(priors or {}),
         target_accept_prob=target_accept_prob,
     )
 
 
 def _rate_matrix(index: np.ndarray, states: Sequence[str], sample: Sampler) -> Array:
-    names, mean_rate = _transitions(index, states), sample("mean_rate")
+    names, mean_rate = transition_names(index, states), sample("mean_rate")
     shares = sample("rate_shares", transition=names) if len(names) > 1 else jnp.ones(1)
     shape = rates.from_index(shares, index)
     if connected_components(index, connection="strong")[0] == 1:
@@ -212,6 +212,6 @@ def _rate_matrix(index: np.ndarray, states: Sequence[str], sample: Sampler) -> A
         flow = shape.sum(1).mean()
     label_axes("rate", transition=names)
     free = numpyro.deterministic("rate", mean_rate * shares / flow)
-    if _is_gain_and_loss(index):
+    if is_gain_and_loss(index):
         numpyro.deterministic("asymmetry", shares[0] / shares[1])
     return rates.from_index(free, index)

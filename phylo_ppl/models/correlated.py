@@ -12,9 +12,9 @@ from phylo_ppl.data.errors import check_choice, check_count, count
 from phylo_ppl.distributions import PhyloCTMC, rates
 from phylo_ppl.inference.symmetry import Relabelling
 from phylo_ppl.models.averaging import averaged_rates, averaging_priors
-from phylo_ppl.models.discrete import _root, _root_prior, _states, _text
 from phylo_ppl.models.exchangeable import ExchangeableModel, sort_pool
 from phylo_ppl.models.hidden import class_sorter, free_classes
+from phylo_ppl.models.options import chosen_root, option_text, root_priors, shared_states
 from phylo_ppl.models.priors import RATE, Model, Prior, Sampler
 
 # Whether the first trait's rates depend on the second trait's state, and the other way round.
@@ -25,6 +25,7 @@ _DEPENDS = {
     "second_on_first": (False, True),
     "averaged": (True, True),
 }
+DEPENDENCES = tuple(_DEPENDS)
 
 
 def pagel(
@@ -53,7 +54,7 @@ def pagel(
     root, priors
         As for `mk`, over the pairs of states.
     """
-    check_choice("dependence", dependence, list(_DEPENDS))
+    check_choice("dependence", dependence, DEPENDENCES)
     check_count("classes", classes, 1)
     is_averaged = dependence == "averaged"
     if is_averaged and classes > 1:
@@ -66,7 +67,7 @@ def pagel(
                 f"{count(data.num_characters, 'character')}. Choose two with data[['a', 'b']], or "
                 "put two data sets together with Characters.join(a=first, b=second)."
             )
-        states = [" | ".join(pair) for pair in itertools.product(*map(_states, data))]
+        states = [" | ".join(pair) for pair in itertools.product(*map(shared_states, data))]
         index, changes = _paired_index(data, _DEPENDS[dependence])
         if classes > 1:
             chain = free_classes(tree, sample, states, index, changes, classes, "current", root)
@@ -76,7 +77,7 @@ def pagel(
                 if is_averaged
                 else sample("rate", transition=changes)
             )
-            weights = _root(root, states, sample)
+            weights = chosen_root(root, states, sample)
             chain = PhyloCTMC(tree, rates.from_index(rate, index), root=weights, states=states)
         first, second = (character.tips(tree) for character in data)
         pairs = (first[:, :, None] * second[:, None, :]).reshape(tree.num_tips, -1)
@@ -88,9 +89,9 @@ def pagel(
             return class_sorter(classes, "current", root, num_pairs)
         return sort_pool if is_averaged else None
 
-    free = dict.fromkeys(["rate", "switch"] if classes > 1 else ["rate"], RATE) | _root_prior(root)
+    free = dict.fromkeys(["rate", "switch"] if classes > 1 else ["rate"], RATE) | root_priors(root)
     return ExchangeableModel(
-        f"pagel(dependence={dependence!r}, classes={classes}, root={_text(root)})",
+        f"pagel(dependence={dependence!r}, classes={classes}, root={option_text(root)})",
         body,
         averaging_priors(root) if is_averaged else free,
         dict(priors or {}),

@@ -13,16 +13,16 @@ from phylo_ppl.data.errors import check_choice, check_count
 from phylo_ppl.data.labelling import StateSpace
 from phylo_ppl.distributions import HiddenRates, PhyloCTMC, rates
 from phylo_ppl.inference.symmetry import Relabelling
-from phylo_ppl.models.discrete import (
-    _check_structure,
-    _index,
-    _root,
-    _root_prior,
-    _states,
-    _text,
-    _transitions,
-)
 from phylo_ppl.models.exchangeable import ExchangeableModel, sort_classes
+from phylo_ppl.models.options import (
+    check_structure,
+    chosen_root,
+    option_text,
+    root_priors,
+    shared_states,
+    structure_index,
+    transition_names,
+)
 from phylo_ppl.models.priors import RATE, Model, Prior, Sampler
 
 _SWITCHING = {"current": "all_different", "2013": "ordered"}
@@ -61,21 +61,21 @@ def free_hidden_rates(
     """
     check_count("classes", classes, 2)
     check_choice("form", str(form), list(_SWITCHING))
-    _check_structure(structure)
+    check_structure(structure)
     form = str(form)
 
     def body(tree: Tree, data: Characters, sample: Sampler) -> None:
-        states = _states(data)
-        index = _index(structure, states)
-        changes = _transitions(index, states)
+        states = shared_states(data)
+        index = structure_index(structure, states)
+        changes = transition_names(index, states)
         chain = free_classes(tree, sample, states, index, changes, classes, form, root)
         numpyro.sample("trait", chain, obs=data.tips(tree))
 
-    options = f"form={form!r}, structure={_text(structure)}, root={_text(root)}"
+    options = f"form={form!r}, structure={option_text(structure)}, root={option_text(root)}"
     return ExchangeableModel(
         f"free_hidden_rates(classes={classes}, {options})",
         body,
-        {"rate": RATE, "switch": RATE} | _root_prior(root),
+        {"rate": RATE, "switch": RATE} | root_priors(root),
         dict(priors or {}),
         sorter=lambda data: class_sorter(classes, form, root, data.num_states),
     )
@@ -96,11 +96,11 @@ def free_classes(
     switches = rates.index_matrix(_SWITCHING[form], classes)
     by_state = {"observed_state": states} if form == "2013" else {}
     rate = sample("rate", rate_class=names, transition=changes)
-    switch = sample("switch", **by_state, class_transition=_transitions(switches, names))
+    switch = sample("switch", **by_state, class_transition=transition_names(switches, names))
     matrix = rates.hidden(
         rates.from_index(rate, index), rates.from_index(switch, switches), by_state=form == "2013"
     )
-    weights = _root(root, StateSpace(tuple(states), names).names, sample)
+    weights = chosen_root(root, StateSpace(tuple(states), names).names, sample)
     return PhyloCTMC(tree, matrix, root=weights, states=states, classes=names)
 
 
@@ -148,13 +148,13 @@ def precursor(
     padded[1, 3] = 1
 
     def body(tree: Tree, data: Characters, sample: Sampler) -> None:
-        if len(_states(data)) != 2:
+        if len(shared_states(data)) != 2:
             raise DataError(
                 f"The precursor model needs a trait that is absent or present, but the data have "
                 f"the states {', '.join(data.states)}. Merge some with data.rename_states."
             )
-        matrix = rates.from_index(sample("rate", transition=_transitions(index, steps)), padded)
-        weights: Array = _root(root, steps, sample)
+        matrix = rates.from_index(sample("rate", transition=transition_names(index, steps)), padded)
+        weights: Array = chosen_root(root, steps, sample)
         if not isinstance(weights, str):
             weights = weights @ places
         elif weights == "flat":
@@ -162,8 +162,8 @@ def precursor(
         chain = PhyloCTMC(tree, matrix, root=weights, classes=("no precursor", "precursor"))
         numpyro.sample("trait", chain, obs=data.tips(tree))
 
-    title = f"precursor(structure={structure!r}, root={_text(root)})"
-    return Model(title, body, {"rate": RATE} | _root_prior(root), dict(priors or {}))
+    title = f"precursor(structure={structure!r}, root={option_text(root)})"
+    return Model(title, body, {"rate": RATE} | root_priors(root), dict(priors or {}))
 
 
 def covarion(
@@ -177,22 +177,24 @@ def covarion(
     The sites are `rate`, `switch_on`, `switch_off`, and `rf` if the root is estimated. The
     arguments are those of `mk`.
     """
-    _check_structure(structure)
+    check_structure(structure)
     names = ("off", "on")
 
     def body(tree: Tree, data: Characters, sample: Sampler) -> None:
-        states = _states(data)
-        index = _index(structure, states)
-        when_on = rates.from_index(sample("rate", transition=_transitions(index, states)), index)
+        states = shared_states(data)
+        index = structure_index(structure, states)
+        when_on = rates.from_index(
+            sample("rate", transition=transition_names(index, states)), index
+        )
         chain = HiddenRates(
             tree,
             jnp.stack([jnp.zeros_like(when_on), when_on]),
             rates.ladder(sample("switch_on"), sample("switch_off"), 2),
-            root=_root(root, StateSpace(states, names).names, sample),
+            root=chosen_root(root, StateSpace(states, names).names, sample),
             classes=names,
         )
         numpyro.sample("trait", chain, obs=data.tips(tree))
 
-    defaults = dict.fromkeys(["rate", "switch_on", "switch_off"], RATE) | _root_prior(root)
-    title = f"covarion(structure={_text(structure)}, root={_text(root)})"
+    defaults = dict.fromkeys(["rate", "switch_on", "switch_off"], RATE) | root_priors(root)
+    title = f"covarion(structure={option_text(structure)}, root={option_text(root)})"
     return Model(title, body, defaults, dict(priors or {}))

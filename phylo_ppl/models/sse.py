@@ -17,15 +17,15 @@ from phylo_ppl.distributions.sse import MAX_STEPS
 from phylo_ppl.inference.symmetry import Relabelling, Values
 from phylo_ppl.models.birth_death import DIVERSIFICATION
 from phylo_ppl.models.continuous import describe_call
-from phylo_ppl.models.discrete import (
-    _check_structure,
-    _index,
-    _root,
-    _root_prior,
-    _states,
-    _transitions,
-)
 from phylo_ppl.models.exchangeable import ExchangeableModel
+from phylo_ppl.models.options import (
+    check_structure,
+    chosen_root,
+    root_priors,
+    shared_states,
+    structure_index,
+    transition_names,
+)
 from phylo_ppl.models.priors import RATE, Model, Prior, Sampler
 
 BACKGROUND = "background"
@@ -104,7 +104,7 @@ def _model(
     max_steps: int = MAX_STEPS,
     priors: Mapping[str, Prior] | None = None,
 ) -> Model:
-    _check_structure(structure)
+    check_structure(structure)
     if clades is not None and (not isinstance(clades, Mapping) or BACKGROUND in clades):
         raise DataError(
             'clades must be a dict such as {"apes": ["Homo", "Hylobates"]}. The rest of the tree '
@@ -130,10 +130,10 @@ def _model(
                 f"The data have {data.num_characters} characters, and a tree can be explained by "
                 f"only one. Choose it, as in data[{data.names[0]!r}]."
             )
-        states = _states(data)
-        index = _index(structure, states)
+        states = shared_states(data)
+        index = structure_index(structure, states)
         speciation, extinction = (diversification(site, states, sample) for site in _BOTH)
-        free = sample("rate", **by_clade("rate"), transition=_transitions(index, states))
+        free = sample("rate", **by_clade("rate"), transition=transition_names(index, states))
         matrix = rates.from_index(free, index)
         if classes > 1:
             matrix = rates.hidden(jnp.stack([matrix] * classes, -3), sample("switch_rate"))
@@ -143,7 +143,7 @@ def _model(
             extinction,
             matrix,
             sampling_fraction=_in_order(sampling_fraction, states, len(spans)),
-            root=_root(root, states, sample),
+            root=chosen_root(root, states, sample),
             condition=condition,
             clades=spans,
             classes=names,
@@ -158,7 +158,7 @@ def _model(
         return _sort_by_speciation(bool(by_state), [bool(by_clade(site)) for site in _BOTH])
 
     defaults = dict.fromkeys(_BOTH, DIVERSIFICATION) | {"rate": RATE}
-    defaults |= ({"switch_rate": RATE} if classes > 1 else {}) | _root_prior(root)
+    defaults |= ({"switch_rate": RATE} if classes > 1 else {}) | root_priors(root)
     return ExchangeableModel(title, body, defaults, dict(priors or {}), sorter=sorter)
 
 

@@ -1,0 +1,116 @@
+import jax
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+
+import phylo_ppl as pp
+from phylo_ppl.analyses.trait_statistics import Clades, discrete_statistics
+from tests.oracles import enumerated
+
+
+def balanced(num_tips):
+    """Tips are numbered from left to right, and each branch has length 1."""
+    parent = [-1, *((node - 1) // 2 for node in range(1, 2 * num_tips - 1))]
+    return pp.Tree.from_parents(parent, np.ones(len(parent)), [f"{n:03}" for n in range(num_tips)])
+
+
+TREE, SMALL = balanced(256), balanced(4)
+EQUAL = pp.models.mk("equal")
+QUIET = {"seed": 0, "progress_bar": False}
+
+
+def trait(states, tree=TREE):
+    return pp.Characters.from_tips(tree, np.r_[np.eye(2), [[1, 1]]][states])
+
+
+def test_statistics_equal_those_of_each_clade_on_its_own():
+    rng = np.random.default_rng(0)
+    tree = TREE.prune(drop=[f"{n:03}" for n in rng.choice(256, 150, replace=False)])
+    states, clades = rng.integers(-1, 2, tree.num_tips), Clades.of(tree)
+    found = discrete_statistics(tree.parent, clades, states, 2)
+    data, scores, lengths, members = trait(states, tree), [], [], []
+    for root in clades.roots:
+        inside = tree.clade_mask(root)
+        lengths.append(tree.branch_lengths[inside].sum() - tree.branch_lengths[root])
+        own = np.where(inside[: tree.num_tips], states, -1)
+        scores.append(pp.parsimony_score(tree, trait(own, tree)).item())
+        members.append(own[own >= 0])
+    expected = sum(scores) * np.divide(lengths, sum(lengths))
+    assert found["parsimony"] == pp.parsimony_score(tree, data).item()
+    assert found["frequency"][1] == pytest.approx(states[states >= 0].mean())
+    dispersion = np.sum((scores - expected) ** 2 / expected) / (len(scores) - 1)
+    assert found["parsimony_spread"] == pytest.approx(dispersion)
+    means = np.concatenate([np.full(len(own), own.mean()) for own in members])
+    assert found["frequency_spread"] == pytest.approx(means.std())
+
+
+def test_checks_see_a_fast_clade_and_pass_the_true_model():
+    fast = pp.clocks.by_clade(TREE, [("000", "063")], [100.0])
+    for branch_rates, is_flagged in ((fast, True), (np.full(TREE.num_nodes, 15.0), False)):
+        data = pp.Characters.from_tips(
+            TREE, pp.Mk(TREE, 0.004, 2, branch_rates=branch_rates).sample(jax.random.key(0))
+        )
+        best = pp.maximum_likelihood(EQUAL, TREE, data, progress_bar=False)
+        table = pp.predictive_checks(pp.posterior_predictive(EQUAL, best, **QUIET))
+        assert (table["p_value"]["trait_parsimony_spread"] < 0.01) == is_flagged
+        assert table["observed"]["trait_parsimony"] == pp.parsimony_score(TREE, data)
+
+
+def two_sites(tree, data):
+    rate = numpyro.sample("rate", dist.Uniform(0.1, 0.5))
+    chain = pp.PhyloCTMC(tree, pp.rates.irreversible(rate), root=[1, 0])
+    numpyro.sample("trait", chain, obs=data["trait"].tips(tree))
+    numpyro.sample("size", pp.BrownianMotion(tree, 2.0, 1.0), obs=data["size"])
+
+
+def test_prior_simulations_have_the_right_law_and_the_gaps_of_the_data():
+    tips = np.array([trait(states, SMALL).tips(SMALL) for states in ([0, 1, -1, 0], [1, 1, 1, 0])])
+    data = {"trait": pp.Characters.from_tips(SMALL, tips), "size": np.array([1, 2, np.nan, 3])}
+    result = pp.prior_predictive(two_sites, SMALL, data, num_draws=4000, **QUIET)
+    states, sizes = (result.prior_predictive[name].values[0] for name in ("trait", "size"))
+    assert (states[:, 0, 2] == -1).all()
+    assert np.isnan(sizes[:, 2]).all()
+    rate = result.prior["rate"].values[0]
+    for half in (rate < 0.3, rate > 0.3):
+        assert states[half, 1].mean() == pytest.approx(1 - np.exp(-2 * rate[half]).mean(), abs=0.03)
+    assert abs(np.corrcoef((states[:, :, 0] + np.exp(-2 * rate)[:, None]).T)[0, 1]) < 0.06
+    assert sizes[:, 0].var() == pytest.approx(4, rel=0.1)
+    assert result.observed_data["trait"].values.tolist() == [[0, 1, -1, 0], [1, 1, 1, 0]]
+    assert pp.predictive_checks(result)["observed"]["size_mean"] == 2
+
+
+def test_a_prior_with_a_factor_cannot_be_simulated():
+    def model(tree, data):
+        numpyro.factor("pull", numpyro.sample("x", dist.Normal()))
+
+    with pytest.raises(pp.DataError, match="'pull' is a factor"):
+        pp.prior_predictive(model, SMALL, None)
+
+
+def test_warning_signs():
+    data = trait((np.arange(256) % 16 == 0).astype(int))
+    model, options = pp.models.mk(root=[0, 1]), {"progress_bar": False}
+    root, ancestors, changes = pp.warning_signs(model, {"rate": [1e-6, 0.4]}, TREE, data, **options)
+    assert "root is '1' with probability 1.00, but only 6%" in root
+    assert "of 255 ancestors" in ancestors
+    assert "parsimony needs 16" in changes
+    assert pp.warning_signs(pp.models.mk(), {"rate": [0.03, 0.03]}, TREE, data, **options) == []
+
+
+def test_root_sensitivity_replaces_the_root_of_any_model():
+    def model(tree, data):
+        matrix = pp.rates.irreversible(numpyro.sample("rate", dist.Exponential()))
+        numpyro.sample("trait", pp.PhyloCTMC(tree, matrix).mask(True), obs=data.tips(tree))
+
+    data = trait([1, 1, 0, 0], SMALL)
+    roots = {"flat": "flat", "absent": [1, 0], "present": [0, 1]}
+    table = pp.root_sensitivity(model, SMALL, data, roots=roots, method=pp.maximum_likelihood)
+    best = max(
+        enumerated(SMALL, [[0, rate], [0, 0]], data.tips(SMALL), [1, 0])[0]
+        for rate in np.linspace(0.1, 0.6, 100)
+    )
+    np.testing.assert_allclose(table["log_likelihood"], [best - np.log(2), best, np.nan], atol=1e-4)
+    assert table["P(root = 0)"]["flat"] == 1
+    assert 1 < table["changes 0 -> 1"]["absent"] < 2
+    assert "impossible" in table["note"]["present"]

@@ -1,0 +1,125 @@
+import itertools
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from scipy import stats
+from scipy.signal import lfilter
+from scipy.special import comb, logsumexp
+
+import phylo_ppl as pp
+from phylo_ppl.inference.evidence.bridges import cross
+from phylo_ppl.inference.evidence.reference import Mixture
+
+TREE = pp.Tree.from_newick("(((A:1,B:1):1,(C:1,D:1):1):1,((E:1,F:1):1,(G:1,H:1):1):1);")
+TRAIT = pp.Characters.from_dict(dict(zip("ABCDEFGH", [1, 0, 0, 1, 0, 0, 0, 0], strict=True)))
+QUIET = {"seed": 0, "progress_bar": False}
+
+
+def assert_covers(result, truth, largest_error):
+    assert abs(float(result) - truth) < 4 * result.error < 4 * largest_error
+
+
+def test_the_error_has_its_nominal_coverage():
+    """Correlated chains on an exact path, from Normal(0, 1) to exp(-20 (x - 1)^2) times that."""
+    rng, powers = np.random.default_rng(0), [1, 0.2, 0.03, 0]
+    truth = -np.log(41) / 2 - 20 / 41
+
+    def draws(power):
+        memory, precision = 0.7 * (power > 0), 1 + 40 * power
+        noise = lfilter([np.sqrt(1 - memory**2)], [1, -memory], rng.normal(size=(4, 300)))[:, 50:]
+        return -20 * (40 * power / precision + noise / np.sqrt(precision) - 1) ** 2
+
+    estimates = np.array([cross(powers, [*map(draws, powers)]) for _ in range(300)])
+    scores = (estimates[:, 0] - truth) / estimates[:, 1]
+    assert 0.92 < np.mean(abs(scores) < 1.96) < 0.98
+    assert abs(scores.mean()) < 0.2
+
+
+@pytest.mark.parametrize("size", [2, 30, 120])
+def test_the_reference_is_a_normalized_mixture(size):
+    draws = np.random.default_rng(0).normal(size=(1000, size)).cumsum(1)
+    mixture = Mixture.fitted(draws)
+    scale = mixture.scale if mixture.scale.ndim == 2 else np.diag(mixture.scale)
+    logs = stats.multivariate_normal(cov=scale @ scale.T).logpdf(draws[1] - mixture.centres)
+    expected = logsumexp(logs) - np.log(len(mixture.centres))
+    assert mixture.log_density(draws[1]) == pytest.approx(expected)
+
+
+def conjugate(tree, counts):
+    """Dirichlet-multinomial, times a normal whose prior a factor pulls from 0 to 1."""
+    shares = numpyro.sample("shares", dist.Dirichlet(np.ones(3)))
+    numpyro.sample("counts", dist.Multinomial(60, shares), obs=counts)
+    mean = numpyro.sample("mean", dist.Normal())
+    numpyro.factor("calibration", mean + 7)
+    numpyro.sample("y", dist.Normal(mean, 0.1), obs=2.0)
+
+
+@pytest.mark.parametrize("reference", ["fitted", "prior"])
+def test_a_factor_belongs_to_the_likelihood_or_is_normalized_away(reference):
+    counts, options = np.array([40, 15, 5]), QUIET | {"reference": reference}
+    truth = -np.log(comb(62, 2)) + stats.norm(1, np.sqrt(1.01)).logpdf(2)
+    sites = ["counts", "y"]
+    if reference == "prior":
+        sites, truth = [*sites, "calibration"], truth + 7.5
+    result = pp.marginal_likelihood(conjugate, TREE, counts, likelihood=sites, **options)
+    assert_covers(result, truth, 0.03 if reference == "fitted" else 0.2)
+    assert (result.reference, len(result.powers) > 2) == (reference, reference == "prior")
+
+
+def test_a_local_clock_agrees_with_enumeration():
+    def clock(tree, trait):
+        count = dist.Categorical(np.array([0.3, 0.3, 0.4]))
+        shifts = numpyro.sample("shifts", pp.RateShifts(tree, count, dist.LogNormal(1.0, 1.0)))
+        matrix = pp.rates.equal(numpyro.sample("rate", dist.LogNormal(-2.0, 0.7)), 2)
+        numpyro.sample("trait", pp.RandomLocalClock(tree, matrix, shifts), obs=trait.tips(tree))
+
+    nodes, weights = np.polynomial.hermite_e.hermegauss(9)
+    rows, masses = [], []
+    for number, prior in enumerate([0.3, 0.3, 0.4]):
+        for branches in itertools.combinations(range(14), number):
+            for picks in map(list, itertools.product(range(9), repeat=number)):
+                rows.append(np.bincount(np.array(branches, int), np.exp(1 + nodes[picks]), 15))
+                masses.append(prior / comb(14, number) * np.prod(weights[picks] / weights.sum()))
+    matrices = pp.rates.equal(np.exp(-2 + 0.7 * nodes)[:, None], 2)
+    logs = pp.RandomLocalClock(TREE, matrices, np.array(rows)).log_prob(TRAIT.tips(TREE))
+    truth = np.log(weights / weights.sum() @ np.exp(logs) @ masses)
+    result = pp.marginal_likelihood(clock, TREE, TRAIT, num_warmup=200, **QUIET)
+    assert_covers(result, truth, 0.03)
+
+
+def improper(tree, data):
+    mean = numpyro.sample("mean", dist.ImproperUniform(dist.constraints.real, (), ()))
+    numpyro.sample("y", dist.Normal(mean), obs=jnp.zeros(2))
+
+
+@pytest.mark.parametrize(
+    ("model", "data", "message"),
+    [
+        (improper, None, "'mean' is improper"),
+        (conjugate, np.array([40, 15, 5]), "'calibration' may belong"),
+        (pp.models.mk(root="fitzjohn"), TRAIT, "no marginal likelihood"),
+    ],
+)
+def test_refusals(model, data, message):
+    with pytest.raises(pp.DataError, match=message):
+        pp.marginal_likelihood(model, TREE, data)
+
+
+def test_bayes_factors_are_on_the_scale_of_twice_the_logarithm():
+    def result(value, error, data=TRAIT):
+        return pp.MarginalLikelihood(
+            value, error, (1, 0), "fitted", 1, 8, 0, 0, improper, TREE, data
+        )
+
+    results = {"a": result(-14.0, 0.3), "b": result(-10.0, 0.4), "c": result(-14.5, 0.3)}
+    table = pp.bayes_factors(results, against="a")
+    assert table["2 ln BF"].to_dict() == {"b": 8, "a": 0, "c": -1}
+    assert table["evidence"].tolist() == ["for: strong", "", "against: barely worth a mention"]
+    assert table["2 ln BF error"]["b"] == pytest.approx(1)
+    assert table["probability"]["b"] == pytest.approx(1 / (1 + np.exp(-4) + np.exp(-4.5)))
+    other = pp.Characters.from_tips(TREE, np.eye(2)[[0, 1] * 4])
+    with pytest.raises(pp.DataError, match="different tips or data"):
+        pp.bayes_factors([results["a"], result(-1, 0.1, other)])
