@@ -134,7 +134,8 @@ def _draw_events(
     if (speeds := process.branch_rates) is not None:
         time = time * speeds.reshape(-1, num_nodes)[row_of_history(speeds, 1)[history], node]
     num_states = process.rates.shape[-1]
-    rates, matrix = process.rates, row_of_history(process.rates, 2)[history]
+    rates: Array = process.rates
+    matrix = row_of_history(rates, 2)[history]
     if isinstance(process, SSEProcess):
         rates = process.partition_rates.reshape(-1, *process.partition_rates.shape[-3:])
         rates = rates[row_of_history(process.partition_rates, 3)]
@@ -151,7 +152,7 @@ def _draw_events(
         _check_room(so_far + each.sum() + (batches_left - 1) * len(each) * typical)
     if isinstance(process, SSEProcess):
         flows = jax.tree.map(lambda array: array.reshape(-1, *array.shape[len(shape) :]), drawn.law)
-        tops = process.ages[history // math.prod(shape[1:]), process.parent[0][node]]
+        tops: Array = process.ages[history // math.prod(shape[1:]), process.parent[0][node]]
         jumps = sse_paths.draw_paths(flows, rates, branches, tops, rng)
     else:
         jumps = paths.draw_paths(rates, branches, rng)
