@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from phylo_ppl.data.arrays import Array
-from phylo_ppl.kernels.skyline import Skyline, growth_at, log_younger, node_age_quantile
+from phylo_ppl.kernels.skyline import Skyline, growth_at, log_one_minus_exp, log_younger, node_age_quantile
 
 _SKYLINE_AXES = "(k),(k),(j),()"
 # Ages are sums of branch lengths, so those of a zero-length branch's ends may differ this much.
@@ -29,18 +30,21 @@ class Branching(NamedTuple):
 
 def log_likelihood(skyline: Skyline, tree: Branching, conditioned: bool) -> Array:
     """Return the log-likelihood, for valid arguments without batch axes."""
-    interval, net, log_size = growth_at(skyline, tree.ages)
+    # An age without hidden splits may be 0, where the log of their chance has no gradient.
+    cutoff_ages = jnp.where(tree.hidden_splits > 0, tree.cutoff_ages, tree.ages[-1])
+    growth, size = growth_at(skyline, jnp.concatenate([tree.ages, cutoff_ages])), len(tree.ages)
+    interval, net, log_size = (array[:size] for array in growth)
     log_survival = jnp.log(skyline.sampling_fraction) + net - log_size
     # The root's first split is given, and the lineage that leads to it counts as one more.
-    given = jnp.minimum(tree.splits[-1], 1)
-    free = tree.splits.at[-1].add(-given)
-    births = jnp.zeros(len(skyline.speciation)).at[interval].add(free)
-    total = births @ jnp.log(jnp.where(births > 0, skyline.speciation, 1.0))
-    total += (tree.splits.at[-1].add(1) * (log_survival - log_size)).sum()
-    if len(tree.cutoff_ages):
-        ages = jnp.where(tree.hidden_splits > 0, tree.cutoff_ages, tree.ages[-1])
-        logs = jnp.where(tree.hidden_splits > 0, log_younger(skyline, ages), 0.0)
-        total += (tree.hidden_splits * logs).sum()
+    is_root, given = np.arange(size) == size - 1, jnp.minimum(tree.splits[-1], 1)
+    births = jnp.zeros(len(skyline.speciation)).at[interval].add(tree.splits - is_root * given)
+    younger = log_one_minus_exp(jnp, -growth.log_size[size:])
+    terms = [
+        births * jnp.log(jnp.where(births > 0, skyline.speciation, 1.0)),
+        (tree.splits + is_root) * (log_survival - log_size),
+        tree.hidden_splits * jnp.where(tree.hidden_splits > 0, younger, 0.0),
+    ]
+    total = jnp.concatenate(terms).sum()
     return total - (1 + given) * log_survival[-1] if conditioned else total
 
 

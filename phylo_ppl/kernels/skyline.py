@@ -92,14 +92,12 @@ def growth_at(skyline: Skyline, ages: Array) -> Growth:
     skyline = Skyline(*arrays)
     starts, net, log_size = _interval_starts(backend, skyline)
     interval = _count_below(backend, skyline.shift_ages, ages)
-    speciation, span = skyline.speciation[interval], ages - starts[interval]
-    net_rate = speciation - skyline.extinction[interval]
-    added = _log_births(backend, skyline.sampling_fraction * speciation, net_rate, span)
-    return Growth(
-        interval,
-        net[interval] + net_rate * span,
-        backend.logaddexp(log_size[interval], net[interval] + added),
-    )
+    # One lookup, so that the gradient is one sum by interval too.
+    rates = skyline.sampling_fraction * skyline.speciation, skyline.speciation - skyline.extinction
+    own = backend.stack([starts, net, log_size, *rates], -1)[interval]
+    start, net, log_size, births, net_rate = backend.unstack(own, axis=-1)
+    added = _log_births(backend, births, net_rate, ages - start)
+    return Growth(interval, net + net_rate * (ages - start), backend.logaddexp(log_size, net + added))
 
 
 def log_younger(skyline: Skyline, ages: Array) -> Array:
