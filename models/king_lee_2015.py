@@ -136,7 +136,51 @@ def modes(options):
     print(f"It has {shifts:.1f} shifts, and a ratio of {np.median(asymmetry[in_losses]):.2f}.")
 
 
-PARTS = {part.__name__: part for part in [clocks, modes]}
+# The clades of the paper's best BiSSE model. Its "boas and their allies" are taken here to be the
+# smallest clade that holds the boas and the pythons.
+CLADES = {
+    "Scincidae": ("Acontias_breviceps", "Tiliqua_adelaidensis"),
+    "Anguimorpha": ("Varanus_acanthurus", "Anguis_fragilis"),
+    "Sceloporus, in part": ("Sceloporus_grammicus", "Sceloporus_adleri"),
+    "Phymaturus and Liolaemus": ("Phymaturus_palluma", "Liolaemus_chiliensis"),
+    "Alethinophidia": ("Anilius_scytale", "Naja_naja"),
+    "boas and allies": ("Boa_constrictor", "Python_brongersmai"),
+    "Viperidae": ("Vipera_berus", "Crotalus_atrox"),
+}
+SAMPLED = {"oviparous": 0.47, "viviparous": 0.63}
+
+
+def show_bisse(clades, paper, options):
+    model = pp.models.bisse(sampling_fraction=SAMPLED, clades=clades, split="rate")
+    draws = {"num_warmup": options.draws // 2, "num_samples": options.draws // 2}
+    idata = pp.fit(model, TREE, PARITY, seed=1, log_likelihood=False, **draws)
+    summary = az.summary(idata, kind="all_median", round_to="none")
+    show("Rates per million years", summary)
+    smallest = min(az.ess(idata, method=kind).min().to_array().min() for kind in ("bulk", "tail"))
+    seconds = idata.attrs["seconds"]
+    print(f"{len(summary)} parameters; smallest ESS {float(smallest):.0f} in {seconds:.0f} s.")
+    states = pp.ancestral_states(model, idata, num_draws=400)
+    changes = pp.expected_changes(model, idata, num_draws=400).changes.mean(["chain", "draw"])
+    eggs = float(states.sel(node=SQUAMATES, state="oviparous"))
+    print(f"P(first squamate laid eggs) = {eggs:.4f}")
+    print(f"{changes.values[0, 1]:.0f} origins of live birth, {changes.values[1, 0]:.0f} reversals")
+    print(f"The paper: {paper}.")
+
+
+def bisse(options):
+    """BiSSE with one pair of transition rates for the whole tree."""
+    show_bisse(None, "an early origin of live birth, and many reversals", options)
+
+
+def split_bisse(options):
+    """BiSSE in which seven clades have their own transition rates."""
+    clades = CLADES
+    if options.clades_from_clock:
+        clades = pp.shift_clades(MODELS["local"], fitted("local", options.draws))
+    show_bisse(clades, "an egg-laying ancestor", options)
+
+
+PARTS = {part.__name__: part for part in [clocks, modes, bisse, split_bisse]}
 
 
 def main():
@@ -148,6 +192,9 @@ def main():
     parser.add_argument("parts", nargs="*", choices=PARTS, help="by default, clocks")
     parser.add_argument("--draws", type=int, default=1000, help="of each chain")
     parser.add_argument("--out", type=Path, default=Path(), help="the folder for the figures")
+    parser.add_argument(
+        "--clades-from-clock", action="store_true", help="split where the local clock shifts"
+    )
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     for name in options.parts or ["clocks"]:
