@@ -13,6 +13,7 @@ from phylo_ppl.analyses.draws import Draws, latent_draws, problem_of
 from phylo_ppl.analyses.posterior import choose_among
 from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.arrays import Array
+from phylo_ppl.data.lengths import ROUNDING
 from phylo_ppl.distributions import BirthDeath
 from phylo_ppl.inference.batches import map_draws
 from phylo_ppl.inference.fitting import chosen_seed
@@ -105,8 +106,8 @@ def lineages_through_time(
 def count_lineages(tree: Tree, ages: np.ndarray) -> np.ndarray:
     """Count the branches that span each age; at a node's age, those just after it."""
     tops, bottoms = np.sort(tree.ages[tree.parent[:-1]]), tree.ages[:-1].copy()
-    if tree.is_ultrametric:
-        bottoms[: tree.num_tips] = -np.inf
+    tips = bottoms[: tree.num_tips]
+    tips[tips <= ROUNDING * tree.height] = -np.inf
     return np.searchsorted(np.sort(bottoms), ages) - np.searchsorted(tops, ages)
 
 

@@ -5,6 +5,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from phylo_ppl import models
+from phylo_ppl.cli.diversification import (
+    CUTOFF_AGE,
+    INTERVALS,
+    SAMPLING_FRACTION,
+    SHIFT_AGES,
+    SHIFTS,
+    tree_and_richness,
+)
 from phylo_ppl.cli.inputs import Inputs, continuous_traits, discrete_traits
 from phylo_ppl.cli.options import Option
 from phylo_ppl.distributions.rates import STRUCTURES
@@ -103,6 +111,28 @@ RECIPES = {
         "a discrete trait with a rate for each branch",
         models.relaxed_clock,
         options=[KIND, STRUCTURE, ROOT],
+    ),
+    "bisse": Recipe(
+        "speciation and extinction that depend on a discrete trait",
+        models.bisse,
+        options=[SAMPLING_FRACTION, STRUCTURE, ROOT],
+    ),
+    "hisse": Recipe(
+        "speciation and extinction that depend on a discrete trait and a hidden class",
+        models.hisse,
+        options=[SAMPLING_FRACTION, CLASSES, STRUCTURE, ROOT],
+    ),
+    "skyline": Recipe(
+        "speciation and extinction that shift in time; DATA, if given, counts each tip's species",
+        models.skyline,
+        options=[SHIFTS, SHIFT_AGES, SAMPLING_FRACTION, CUTOFF_AGE],
+        read=tree_and_richness,
+    ),
+    "smooth-skyline": Recipe(
+        "speciation and extinction that drift over many intervals; DATA as for skyline",
+        models.smooth_skyline,
+        options=[INTERVALS, SAMPLING_FRACTION, CUTOFF_AGE],
+        read=tree_and_richness,
     ),
     "threshold": Recipe(
         "a binary or ordered trait that follows a hidden continuous one",

@@ -1,5 +1,6 @@
 """Errors for bad arguments of the birth-death processes."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,8 @@ def as_skyline(
             f"shift_ages is {shift_ages.tolist()}, but must be ages before the present in rising "
             "order. Rates are listed in the same order: the youngest interval first."
         )
+    if isinstance(sampling_fraction, Mapping):
+        raise DataError("This model has no states, so sampling_fraction must be one number.")
     fraction = as_floats(sampling_fraction)
     check_sampling_fraction(fraction, values)
     size = shift_ages.shape[-1] + 1

@@ -9,7 +9,14 @@ import numpy as np
 from jax import lax
 
 from phylo_ppl.data.arrays import Array
-from phylo_ppl.kernels.skyline import Skyline, growth_at, log_one_minus_exp, log_younger, node_age_quantile
+from phylo_ppl.kernels.loops import stage
+from phylo_ppl.kernels.skyline import (
+    Skyline,
+    growth_at,
+    log_one_minus_exp,
+    log_younger,
+    node_age_quantile,
+)
 
 _SKYLINE_AXES = "(k),(k),(j),()"
 # Ages are sums of branch lengths, so those of a zero-length branch's ends may differ this much.
@@ -61,6 +68,7 @@ def log_prob(skyline: Skyline, tree: Branching, parent: Array, conditioned: bool
     `parent` is the position of each node's parent among the ages.
     """
 
+    @stage
     @partial(jnp.vectorize, signature=f"{_SKYLINE_AXES},(n),(t)->()")
     def one(*arrays: Array) -> Array:
         skyline, (ages, cutoff_ages) = Skyline(*arrays[:4]), arrays[4:]

@@ -1,6 +1,7 @@
 """Models in which a discrete trait, or something unseen, drives speciation and extinction."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax.numpy as jnp
@@ -31,6 +32,13 @@ from phylo_ppl.models.priors import RATE, Model, Prior, Sampler
 BACKGROUND = "background"
 _BOTH = ("speciation", "extinction")
 _ALL = (*_BOTH, "rate")
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class SSEModel(ExchangeableModel):
+    """A model that keeps the options which its rivals must share."""
+
+    options: Mapping[str, Any] = field(kw_only=True)
 
 
 def bisse(*, varying: str | Sequence[str] = _BOTH, **options: Any) -> Model:
@@ -159,7 +167,9 @@ def _model(
 
     defaults = dict.fromkeys(_BOTH, DIVERSIFICATION) | {"rate": RATE}
     defaults |= ({"switch_rate": RATE} if classes > 1 else {}) | root_priors(root)
-    return ExchangeableModel(title, body, defaults, dict(priors or {}), sorter=sorter)
+    shared = {"sampling_fraction": sampling_fraction, "clades": spans, "split": split}
+    shared |= {"structure": structure, "root": root, "condition": condition, "max_steps": max_steps}
+    return SSEModel(title, body, defaults, dict(priors or {}), sorter=sorter, options=shared)
 
 
 def _sort_by_speciation(has_states: bool, has_clades: list[bool]) -> Relabelling:

@@ -28,10 +28,15 @@ class DiversificationComparison:
         return float(aics[False] - aics[True])
 
     @property
+    def favours_trait(self) -> bool:
+        """Whether the `advantage` is over 4."""
+        return self.advantage > _CLEAR_GAP
+
+    @property
     def verdict(self) -> str:
         """What the table says, in words."""
         best = self.table.groupby("trait_matters")["aic"].idxmin()
-        if self.advantage > _CLEAR_GAP:
+        if self.favours_trait:
             return (
                 f"{best[True]} beats every model in which the trait has no effect, by "
                 f"{self.advantage:.1f} AIC units over {best[False]}. That shows an association. "

@@ -5,16 +5,19 @@ from phylo_ppl.plots.histories import plot_map, plot_maps
 from phylo_ppl.plots.nodes import plot_pies, plot_states
 from phylo_ppl.plots.rates import plot_rates
 from phylo_ppl.plots.shifts import plot_shifts
+from phylo_ppl.plots.through_time import plot_lineages, plot_rates_through_time
 from phylo_ppl.plots.traits import plot_trait, plot_traitgram
 from phylo_ppl.plots.trees import plot_tree
 
 __all__ = [
     "plot_changes",
     "plot_changes_through_time",
+    "plot_lineages",
     "plot_map",
     "plot_maps",
     "plot_pies",
     "plot_rates",
+    "plot_rates_through_time",
     "plot_shifts",
     "plot_states",
     "plot_trait",

@@ -70,7 +70,9 @@ class Run:
             for index in np.ndindex(variable.shape[2:]):
                 entry = ", ".join(str(axis[at]) for axis, at in zip(labels, index, strict=True))
                 draws = variable.values[(..., *index)].astype(float)
-                found[f"{name}[{entry}]" if index else str(name)] = draws
+                # NaN marks an entry that some draws lack, such as a spare interval's.
+                if not np.isnan(draws).any():
+                    found[f"{name}[{entry}]" if index else str(name)] = draws
         return found
 
 

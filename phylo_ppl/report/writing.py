@@ -12,7 +12,7 @@ from phylo_ppl.inference import inputs_of, save
 from phylo_ppl.inference.problem import ModelFunction
 from phylo_ppl.io.files import FilePath, write_text
 from phylo_ppl.plots.canvas import TreeOptions
-from phylo_ppl.report import checks, clocks, continuous, discrete, overview
+from phylo_ppl.report import checks, clocks, continuous, discrete, diversification, overview
 from phylo_ppl.report.blocks import Block, Caution, File
 from phylo_ppl.report.folder import FIT, PAGE, staging
 from phylo_ppl.report.page import Page
@@ -23,6 +23,8 @@ FOR_EVERY_MODEL: tuple[Section, ...] = (
     overview.model_and_priors,
     overview.diagnostics,
     overview.estimates,
+    diversification.trait_effect,
+    diversification.through_time,
 )
 FOR_DISCRETE_TRAITS: tuple[Section, ...] = (
     discrete.rates,

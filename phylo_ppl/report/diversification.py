@@ -1,0 +1,101 @@
+"""The sections for models of speciation and extinction."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from phylo_ppl import plots
+from phylo_ppl.analyses import lineages_through_time, rates_through_time
+from phylo_ppl.data import Characters
+from phylo_ppl.data.arrays import is_traced
+from phylo_ppl.distributions import SSE, BirthDeath
+from phylo_ppl.inference.problem import Problem, Trace, unwrap
+from phylo_ppl.models import compare_diversification
+from phylo_ppl.models.sse import SSEModel
+from phylo_ppl.report.blocks import Block, Caution, Heading, Picture, Table, Text
+from phylo_ppl.report.run import Run
+
+
+def _laws(trace: Trace, kind: type) -> list[Any]:
+    bases = [unwrap(site["fn"])[0] for site in trace.values() if site["type"] == "sample"]
+    return [base for base in bases if isinstance(base, kind)]
+
+
+def trait_effect(run: Run) -> Iterator[Block]:
+    """For an `SSE` site, the comparison with models in which the trait has no effect."""
+
+    def read(trace: Trace) -> list[dict[str, Any] | None]:
+        return [_options_of(run, law) for law in _laws(trace, SSE)]
+
+    found = Problem.checked(run.model, run.tree, run.data).inspect(read)
+    if not found:
+        return
+    yield Heading("Does the trait affect diversification?")
+    if len(found) > 1 or found[0] is None:
+        yield Caution(
+            "State-dependent models often find effects of neutral traits, and this one could not "
+            "be given a matching null. Compare it with models.character_independent."
+        )
+        return
+    search: Any = {"seed": run.seed, "progress_bar": run.progress_bar}
+    comparison = compare_diversification(run.tree, run.data, **search, **found[0])
+    yield (Text if comparison.favours_trait else Caution)(comparison.verdict)
+    yield Table(
+        "diversification_models",
+        comparison.table.rename_axis("model").reset_index(),
+        "Maximum-likelihood fits, the best first. In a character-independent model (CID) the "
+        "rates vary as much, but with a hidden class and not with the trait.",
+    )
+
+
+def _options_of(run: Run, law: SSE) -> dict[str, Any] | None:
+    """Return the options of the matching ready-made models, if they can be told."""
+    options: dict[str, Any] = {"hidden": len(law.classes) > 1}
+    if isinstance(run.model, SSEModel):
+        return options | dict(run.model.options)
+    fraction = law.sampling_fraction
+    if not isinstance(run.data, Characters) or is_traced(fraction) or fraction.shape[:-1] != (1,):
+        return None
+    by_state = fraction[0, : law.event_shape[1]]
+    return options | {"sampling_fraction": by_state, "condition": law.condition}
+
+
+def through_time(run: Run) -> Iterator[Block]:
+    """For one `BirthDeath` site, its rates and lineages through time, and the count of shifts."""
+
+    def read(trace: Trace) -> list[bool]:
+        return [law.has_one_cutoff for law in _laws(trace, BirthDeath)]
+
+    can_simulate = Problem.checked(run.model, run.tree, run.data).inspect(read)
+    if len(can_simulate) != 1:
+        return
+    yield Heading("Diversification through time")
+    if (counts := run.idata["posterior"].get("num_shifts")) is not None:
+        shares = np.bincount(counts.values.ravel().astype(int)) / counts.size
+        table = pd.DataFrame({"shifts": range(len(shares)), "probability": shares})
+        yield Table("num_shifts", table, "The posterior probability of each number of shifts.")
+    rates = rates_through_time(run.model, run.idata)
+    yield Picture(
+        "rates_through_time",
+        plots.plot_rates_through_time(rates),
+        "The median of each rate, and its 95% interval. A tree of living species says little "
+        "about extinction, so its band may reflect the prior.",
+    )
+    yield Picture(
+        "net_diversification",
+        plots.plot_rates_through_time(rates, "net_diversification"),
+        "Speciation less extinction.",
+    )
+    quantiles = rates.quantile([0.025, 0.5, 0.975], ["chain", "draw"]).to_dataarray("rate")
+    yield Table("rates_through_time", quantiles.rename("value"), "The same.", file_only=True)
+    lineages = (
+        lineages_through_time(run.model, run.idata, seed=run.seed) if can_simulate[0] else run.tree
+    )
+    yield Picture(
+        "lineages",
+        plots.plot_lineages(lineages),
+        "The lineages of the tree."
+        + " Where they leave the band, the model misses the tree's shape." * can_simulate[0],
+    )
