@@ -81,7 +81,7 @@ class Canvas:
         self.ax = settle(ax) if ax else self._new_axes(is_named)
         self._size = size_in_points(self.ax)
         corner = np.max([(0, 0), *(key(self.ax, not self.is_fan) for key in keys if legend)], 0)
-        self._reach = self._room(corner)
+        self._reach = self._room(corner + GAP * corner.any())
 
         bars = clade_bars(tree, self.places, clades or {}, self._row_height(0.85 * self._reach))
         self._rim = self._mark_room(tips)
@@ -116,7 +116,7 @@ class Canvas:
         """Return the points from the root to the edge, keeping clear of the keys in the corners."""
         width, height = self._size
         if not self.is_fan:
-            self._header = min(corner[1] + GAP, height / 2)
+            self._header = min(corner[1], height / 2)
             return width - 2 * GAP
         radii = min(width, height) / 2 * np.linspace(1, 0.5, 100)
         away = np.hypot(max(width / 2 - corner[0], 0), np.maximum(height - corner[1] - radii, 0))
