@@ -132,7 +132,7 @@ def _shift(steps: Steps, node: Array, sign: int) -> Array:
 
 
 def _nothing_like(one: Array) -> Array:
-    return vague() * jnp.eye(*one.shape)
+    return vague() * jnp.eye(len(one), len(one) + 1)
 
 
 @stage

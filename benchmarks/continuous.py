@@ -1,0 +1,83 @@
+"""Time the Brownian likelihood and a lambda PGLS fit beside R's phylolm, on the same data.
+
+    uv run python benchmarks/continuous.py [tips ...]
+
+Each size runs in a process of its own with an empty compilation cache, so that the cold time and
+the peak memory can be measured. Times are CPU seconds.
+"""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from harness import in_new_process, measure, peak_megabytes, run_r, seconds_a_call
+
+PHYLOLM = """
+library(phylolm)
+phy <- reorder(read.tree(tree_file), "pruningwise")
+table <- read.csv(table_file, row.names = 1)[phy$tip.label, ]
+n <- length(phy$tip.label)
+below <- phy$edge[, 2]; above <- phy$edge[, 1]; ones <- rep(1, n); y <- table$y
+inner <- function() .C("threepoint", nrow(phy$edge), n, phy$Nnode, 1L, 1L, n + 1L, 0,
+    phy$edge.length, below, above, y, ones, result = double(7), PACKAGE = "phylolm")$result
+report("value", -(n * log(2 * pi) + inner()[1] + inner()[4]) / 2)
+report("likelihood", seconds_a_call(inner))
+fit <- function() best <<- phylolm(y ~ x, table, phy, model = "lambda")
+report("fit", seconds_a_call(fit))
+report("maximum", best$logLik)
+"""
+
+
+def ours(num_tips, folder):
+    import jax
+    import numpy as np
+    import pandas as pd
+
+    import phylo_ppl as pp
+
+    tree = pp.simulate_tree(1.0, 0.5, num_tips=num_tips, seed=1)
+    x, noise = np.asarray(pp.PagelLambda(tree, 1.0, 0.0, 0.8).sample(jax.random.key(1), (2,)))
+    table = pd.DataFrame({"x": x, "y": 1 + 0.5 * x + noise}, tree.tip_names)
+    pp.write_tree(tree, folder / "tree.nwk")
+    table.to_csv(folder / "table.csv", index_label="taxon")
+
+    def fit():
+        return pp.models.pgls(tree, table, "y ~ x", residuals="lambda").maximum_likelihood()
+
+    def likelihood(parameters, tree, values):
+        return pp.BrownianMotion(tree, *parameters).log_prob(values)
+
+    arguments = jax.device_put((np.array([1.0, 0.0]), tree, table["y"].to_numpy()))
+    cold, compiled = measure(fit), jax.jit(likelihood)
+    return {
+        "cold fit": cold.cpu,
+        "maximum": cold.result.log_likelihood,
+        "fit": seconds_a_call(fit),
+        "cold likelihood": measure(compiled, *arguments).cpu,
+        "value": float(compiled(*arguments)),
+        "likelihood": seconds_a_call(compiled, *arguments),
+        "gradient": seconds_a_call(jax.jit(jax.value_and_grad(likelihood)), *arguments),
+        "megabytes": peak_megabytes(),
+    }
+
+
+def main():
+    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+    for num_tips in list(map(int, sys.argv[1:])) or [100, 4000, 100_000]:
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            own = in_new_process(ours, num_tips, folder)
+            peer = run_r(PHYLOLM, tree_file=folder / "tree.nwk", table_file=folder / "table.csv")
+        print(f"{num_tips:,} tips, peak memory {own['megabytes']:.0f} MB")
+        for work, result in [("likelihood", "value"), ("fit", "maximum")]:
+            print(
+                f"  {work:10} {own[work] * 1e3:9.3f} ms, phylolm {peer[work] * 1e3:9.3f} ms: "
+                f"{peer[work] / own[work]:5.1f}x; cold {own[f'cold {work}']:.2f} s; "
+                f"log-likelihood {own[result]:.5f}, phylolm {peer[result]:.5f}"
+            )
+        print(f"  likelihood and gradient {own['gradient'] * 1e3:.3f} ms")
+
+
+if __name__ == "__main__":
+    main()
