@@ -122,5 +122,7 @@ def _threshold_of(site: Site) -> Threshold | None:
 @move_for.register
 def _(distribution: Positions, site: str, trace: Trace) -> Move | None:
     observed = site.removesuffix("_position")
-    is_observed = observed in trace and trace[observed]["is_observed"]
-    return LiabilitySweeps(site, observed) if is_observed else None
+    own = trace.get(observed)
+    # Masked or scaled, the states no longer hold the liabilities to the Gaussian process.
+    is_plain = own is not None and isinstance(own["fn"], Threshold) and own["scale"] is None
+    return LiabilitySweeps(site, observed) if is_plain else None

@@ -59,6 +59,11 @@ def sample_parameter(family: Family, tree: Tree, sample: ScaledSampler) -> Array
     return family.parameter and sample(family.parameter, Scale(0.0, 1 / tree.height))
 
 
+def caution(family: Family) -> float | None:
+    """Return a `target_accept_prob` for the steep side of the posterior of a family's parameter."""
+    return 0.95 if family.parameter else None
+
+
 def describe_call(name: str, **options: Any) -> str:
     """Write a call with those of its options that are set."""
     return f"{name}({', '.join(f'{k}={v!r}' for k, v in options.items() if v is not None)})"
@@ -167,7 +172,7 @@ def _one_trait(
     defaults = {"sigma2": SIGMA2, "root": LEVEL} | parameter_prior(family)
     defaults |= {"optimum": LEVEL} if clades else {}
     title = describe_call(name, trait=trait, clades=clades and list(clades), error=error)
-    return TraitModel(title, body, defaults, dict(priors or {}))
+    return TraitModel(title, body, defaults, dict(priors or {}), target_accept_prob=caution(family))
 
 
 def _values(tree: Tree, data: Any, trait: str | None, error: str | float | None) -> Array:

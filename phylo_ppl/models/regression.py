@@ -19,7 +19,7 @@ from phylo_ppl.data.matching import Unmatched
 from phylo_ppl.data.traits import in_tip_order, is_table, standard_errors
 from phylo_ppl.distributions.trait_families import Family, family_named
 from phylo_ppl.inference import fit
-from phylo_ppl.models.continuous import describe_call, parameter_prior, sample_parameter
+from phylo_ppl.models.continuous import caution, describe_call, parameter_prior, sample_parameter
 from phylo_ppl.models.priors import Prior
 from phylo_ppl.models.scaled_priors import SIGMA2, Scale, ScaledDefault, ScaledSampler, TraitModel
 
@@ -138,6 +138,7 @@ def pgls(
         body,
         defaults | (parameter_prior(family) if fixed is None else {}),
         dict(priors or {}),
+        target_accept_prob=caution(family),
         tree=tree,
         table=table,
         _design=design,

@@ -15,7 +15,7 @@ from phylo_ppl.data.errors import check_choice, list_some
 from phylo_ppl.distributions import threshold_trait
 from phylo_ppl.distributions.trait_families import FAMILIES
 from phylo_ppl.inference.labels import label_axes
-from phylo_ppl.models.continuous import describe_call, parameter_prior, sample_parameter
+from phylo_ppl.models.continuous import caution, describe_call, parameter_prior, sample_parameter
 from phylo_ppl.models.priors import Model, Prior
 from phylo_ppl.models.scaled_priors import ScaledDefault, ScaledSampler, TraitModel, log_normal
 
@@ -87,7 +87,7 @@ def threshold(
 
     defaults = {"root": _ROOT} | parameter_prior(family) | {"width": _WIDTH}
     title = describe_call("threshold", liability=liability, order=order)
-    return TraitModel(title, body, defaults, dict(priors or {}))
+    return TraitModel(title, body, defaults, dict(priors or {}), target_accept_prob=caution(family))
 
 
 def _ordered_states(data: Characters, order: Sequence[str] | None) -> list[str]:
