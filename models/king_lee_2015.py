@@ -180,7 +180,20 @@ def split_bisse(options):
     show_bisse(clades, "an egg-laying ancestor", options)
 
 
-PARTS = {part.__name__: part for part in [clocks, modes, bisse, split_bisse]}
+def threshold(options):
+    """The threshold model, which the paper found unfeasible on so many species."""
+    model = pp.models.threshold()
+    idata = pp.fit(model, TREE, PARITY, num_samples=options.draws, num_warmup=300, seed=1)
+    show("The root's liability; live birth is above 0", az.summary(idata, ["root"], round_to=3))
+    print(f"The fit took {idata.attrs['seconds']:.0f} s.")
+    states = pp.ancestral_states(model, idata)
+    eggs = float(states.sel(node=SQUAMATES, state="oviparous"))
+    print(f"P(first squamate laid eggs) = {eggs:.4f}; under the paper's local clock, 0.9997")
+    pp.plot_pies(TREE, states).figure.savefig(options.out / "king_lee_threshold.png", dpi=150)
+    print(f"Wrote king_lee_threshold.png in {options.out}")
+
+
+PARTS = {part.__name__: part for part in [clocks, modes, bisse, split_bisse, threshold]}
 
 
 def main():

@@ -73,6 +73,11 @@ def test_an_ordered_trait_with_lambda_matches_numerical_integration():
     assert idata.log_likelihood["tip"].values.tolist() == list("ABCEF")
 
 
+def test_the_marginal_likelihood_is_refused():
+    with pytest.raises(pp.DataError, match="leave_one_out"):
+        pp.marginal_likelihood(pp.models.threshold(order=ORDER), TREE, TRAIT)
+
+
 OFFSET = np.linspace(-0.5, 0.5, 6)
 
 

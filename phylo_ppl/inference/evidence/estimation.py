@@ -12,6 +12,7 @@ from numpyro.distributions import ImproperUniform
 from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.arrays import is_traced
 from phylo_ppl.data.errors import check_choice, check_count, count
+from phylo_ppl.distributions.threshold import Threshold
 from phylo_ppl.inference import chains
 from phylo_ppl.inference.batches import map_draws
 from phylo_ppl.inference.diagnostics import ConvergenceWarning
@@ -188,6 +189,11 @@ def _checked_sites(trace: Trace, likelihood: SiteNames) -> tuple[tuple[str, ...]
     for name, site in trace.items():
         if (chain := chain_of(site)) is not None:
             chain.require_distribution("there is no marginal likelihood")
+        if site["type"] == "sample" and isinstance(unwrap(site["fn"])[0], Threshold):
+            raise DataError(
+                f"The liabilities of {name!r} cannot be sampled under a tempered likelihood, so "
+                "there is no marginal likelihood. Compare threshold models by leave_one_out."
+            )
         if is_latent(site):
             prior, mask = unwrap(site["fn"])
             is_whole = site["scale"] is None and not is_traced(mask) and np.all(mask)
