@@ -156,7 +156,7 @@ def show_bisse(clades, paper, options):
     idata = pp.fit(model, TREE, PARITY, seed=1, log_likelihood=False, **draws)
     summary = az.summary(idata, kind="all_median", round_to="none")
     show("Rates per million years", summary)
-    smallest = min(az.ess(idata, method=kind).min().to_array().min() for kind in ("bulk", "tail"))
+    smallest = min(az.ess(idata, method=kind).min().to_dataarray().min() for kind in ("bulk", "tail"))
     seconds = idata.attrs["seconds"]
     print(f"{len(summary)} parameters; smallest ESS {float(smallest):.0f} in {seconds:.0f} s.")
     states = pp.ancestral_states(model, idata, num_draws=400)

@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from phylo_ppl.inference import kernel, packing
+from phylo_ppl.distributions import SSE
+from phylo_ppl.inference import kernel, laplace, packing
 from phylo_ppl.inference.compilation import Program
 from phylo_ppl.inference.failures import explain_failure
 from phylo_ppl.inference.kernel import Settings, State
 from phylo_ppl.inference.moves import Move, plan
-from phylo_ppl.inference.problem import Problem, Trace
+from phylo_ppl.inference.problem import Problem, Trace, chain_of
 from phylo_ppl.inference.target import Point, Target
 from phylo_ppl.kernels.loops import write
 
@@ -23,6 +24,7 @@ _MOST_DRAWS_A_CALL = 250
 _BYTES_A_CALL = 2**23
 _SECONDS_A_CALL = 0.1
 _ATTEMPTS = 100
+_MOST_FOR_LAPLACE = 100
 
 
 @dataclass(frozen=True)
@@ -33,13 +35,16 @@ class Density:
     shapes: dict[str, tuple[int, ...]] = field(compare=False)
     moves: tuple[Move, ...]
     program: Program | None = None
+    is_costly: bool = field(default=False, compare=False)
+    """Whether each step solves differential equations, so that a good start pays."""
 
     @classmethod
     def of(cls, problem: Problem) -> "Density":
         """Trace a model."""
 
         def read(trace: Trace) -> tuple[Density, dict[str, Any]]:
-            density = cls(problem, *plan(trace))
+            is_costly = any(isinstance(chain_of(site), SSE) for site in trace.values())
+            density = cls(problem, *plan(trace), is_costly=is_costly)
             values = {move.site: jnp.asarray(trace[move.site]["value"]) for move in density.moves}
             return density, {n: np.zeros(v.shape, v.dtype) for n, v in values.items()}
 
@@ -164,7 +169,16 @@ def start_chains(
         values = jax.jit(lambda point: density.target(arrays).values(point))(state.point)
         raise explain_failure(density.problem, values)
 
+    def improved(chain: int, state: State) -> State:
+        def state_at(position: np.ndarray) -> State:
+            point = state.point._replace(position=jax.device_put(position))
+            return _initialize(density, settings, arrays, point, _key(seed, 2, chain))
+
+        return state if given[chain] else laplace.near_mode(state_at, state, [seed, 3, chain])
+
     states = [start(chain) for chain in range(len(given))]
+    if density.is_costly and power is None and 0 < density.size <= _MOST_FOR_LAPLACE:
+        states = [improved(chain, state) for chain, state in enumerate(states)]
     # Otherwise each chain's thread would compile the loop for itself.
     _advance(density, settings, arrays, states[0], 0, power)
     return states

@@ -19,7 +19,7 @@ class Plan(NamedTuple):
     """For each product, the positions of its factors."""
     skip_from: Array
     skip_to: Array
-    """A range of products that nothing needs. They are left at zero, and cost no time."""
+    """A range of products that nothing needs. They are not made, and cost no time."""
 
 
 def _nth(plan: Plan, step: Array) -> Array:
@@ -30,10 +30,10 @@ def _num_steps(plan: Plan) -> Array:
     return len(plan.left) - (plan.skip_to - plan.skip_from)
 
 
-def _placed(matrices: Array, start: int, length: int) -> Array:
-    """Copy matrices into a run of zeros, several times faster than a fused `pad` does."""
-    zeros = jnp.zeros((length, *matrices.shape[1:]))
-    return lax.dynamic_update_slice(*lax.optimization_barrier((zeros, matrices)), (start, 0, 0))
+def _placed(matrices: Array, start: int, length: int, fill: float) -> Array:
+    """Copy matrices into a longer array, several times faster than a fused `pad` does."""
+    rows = jnp.full((length, *matrices.shape[1:]), fill)
+    return lax.dynamic_update_slice(*lax.optimization_barrier((rows, matrices)), (start, 0, 0))
 
 
 @one_at_a_time
@@ -43,7 +43,8 @@ def _forward(matrices: Array, plan: Plan) -> Array:
         product = matmul(read(rows, read(plan.left, index)), read(rows, read(plan.right, index)))
         return write(rows, len(matrices) + index, product)
 
-    rows = _placed(matrices, 0, len(matrices) + len(plan.left))
+    # With the backward pass's zeros as the fill, XLA would make them once and then copy them.
+    rows = _placed(matrices, 0, len(matrices) + len(plan.left), 1.0)
     return lax.fori_loop(0, _num_steps(plan), multiply, rows)
 
 
@@ -59,7 +60,7 @@ def _backward(rows: Array, plan: Plan, cotangents: Array) -> Array:
         to_right = matmul(read(rows, left).T, read(cotangents, first + index))
         return write(cotangents, right, read(cotangents, right) + to_right)
 
-    cotangents = _placed(cotangents, len(rows) - len(cotangents), len(rows))
+    cotangents = _placed(cotangents, len(rows) - len(cotangents), len(rows), 0.0)
     return lax.fori_loop(0, last + 1, share, cotangents)[:first]
 
 

@@ -97,7 +97,9 @@ def growth_at(skyline: Skyline, ages: Array) -> Growth:
     own = backend.stack([starts, net, log_size, *rates], -1)[interval]
     start, net, log_size, births, net_rate = backend.unstack(own, axis=-1)
     added = _log_births(backend, births, net_rate, ages - start)
-    return Growth(interval, net + net_rate * (ages - start), backend.logaddexp(log_size, net + added))
+    return Growth(
+        interval, net + net_rate * (ages - start), backend.logaddexp(log_size, net + added)
+    )
 
 
 def log_younger(skyline: Skyline, ages: Array) -> Array:
