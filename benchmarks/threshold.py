@@ -71,7 +71,7 @@ def on_squamates(liability="brownian"):
     cost = measure(pp.fit, model, *inputs, seed=1, progress_bar=False)
     print(f"{cost.wall:.0f} s, {cost.cpu:.0f} CPU s, peak memory {peak_megabytes():.0f} MB")
     print(az.summary(cost.result, var_names="~trait_position", round_to=4).to_string())
-    print("Convergence problems:", pp.convergence_problems(cost.result) or "none")
+    print(f"{int(cost.result.sample_stats['diverging'].sum())} divergent transitions")
 
 
 if __name__ == "__main__":

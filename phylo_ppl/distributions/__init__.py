@@ -10,10 +10,10 @@ from phylo_ppl.distributions.diffusions import (
     EarlyBurst,
     OrnsteinUhlenbeck,
     PagelLambda,
-    clade_regimes,
 )
 from phylo_ppl.distributions.families import HiddenRates, Mk
 from phylo_ppl.distributions.normal import PhyloNormal
+from phylo_ppl.distributions.regimes import clade_regimes
 from phylo_ppl.distributions.shifts import RandomLocalClock, RateShifts
 from phylo_ppl.distributions.skyline_shifts import SkylineShifts
 from phylo_ppl.distributions.sse import SSE

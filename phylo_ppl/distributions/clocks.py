@@ -13,9 +13,10 @@ import numpyro
 import numpyro.distributions as dist
 
 from phylo_ppl.data import DataError, Tree
-from phylo_ppl.data.arrays import Array, is_traced, on_common_backend
+from phylo_ppl.data.arrays import Array, on_common_backend
 from phylo_ppl.distributions import checks
 from phylo_ppl.distributions.checks import as_floats
+from phylo_ppl.distributions.regimes import clade_regimes
 from phylo_ppl.kernels.inheritance import path_sums, shifted_rates
 
 __all__ = ["autocorrelated", "by_clade", "local", "normalized", "shrinkage", "uncorrelated"]
@@ -72,30 +73,13 @@ def by_clade(
     >>> by_clade(tree, [("A", "B")], [5.0]).tolist()
     [5.0, 5.0, 1.0, 5.0, 1.0]
     """
-    nodes = [tree.mrca(*([clade] if isinstance(clade, str) else clade)) for clade in clades]
-    backend, rates, parent = on_common_backend(as_floats(rates), tree.parent)
+    regimes = clade_regimes(tree, clades, stem=stem)
+    backend, rates, regimes = on_common_backend(as_floats(rates), regimes)
     rates = backend.atleast_1d(rates)
-    if rates.shape[-1] != len(nodes):
-        raise DataError(f"rates has {rates.shape[-1]} entries for {len(nodes)} clades.")
+    if rates.shape[-1] != len(clades):
+        raise DataError(f"rates has {rates.shape[-1]} entries for {len(clades)} clades.")
     checks.check_rate(rates, "rates")
-    if not is_traced(*nodes):
-        _check_clades(tree, nodes, stem)
-    # Children precede parents, so of the clades around a branch the innermost has the lowest node.
-    masks = [tree.clade_mask(node) if stem else tree.clade_mask(node)[parent] for node in nodes]
-    around = [backend.where(m, node, len(parent)) for m, node in zip(masks, nodes, strict=True)]
-    innermost = backend.stack([backend.full(len(parent), len(parent)), *around]).argmin(0)
-    return backend.concatenate([backend.ones((*rates.shape[:-1], 1)), rates], -1)[..., innermost]
-
-
-def _check_clades(tree: Tree, nodes: list[int], stem: bool) -> None:
-    for node in nodes:
-        if nodes.count(node) > 1:
-            raise DataError(f"Two clades are the same: {tree.describe_node(node)}. Drop one.")
-        if node == tree.root or (node < tree.num_tips and not stem):
-            covered = "the whole tree" if node == tree.root else "no branch without its stem"
-            raise DataError(
-                f"The clade of {tree.describe_node(node)} covers {covered}. Name other tips."
-            )
+    return backend.concatenate([backend.ones((*rates.shape[:-1], 1)), rates], -1)[..., regimes]
 
 
 def uncorrelated(name: str, tree: Tree, sd: Array) -> Array:

@@ -1,6 +1,5 @@
 """Named models of continuous traits, each a rule for the branches of a `PhyloNormal`."""
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -78,6 +77,7 @@ class OrnsteinUhlenbeck(PhyloNormal):
     Examples
     --------
     >>> tree = Tree.from_newick("((A:1,B:1):1,C:2);")
+    >>> from phylo_ppl import clade_regimes
     >>> optimum = np.array([0.0, 2.0])[clade_regimes(tree, [("A", "B")])]
     >>> trait = OrnsteinUhlenbeck(tree, 0.5, 0.0, 1.0, optimum=optimum)
     >>> print(f"{trait.log_prob(np.array([1.5, 2.0, 0.0])):.4f}")
@@ -251,44 +251,6 @@ class CorrelatedBrownianMotion(PhyloNormal):
             (np.isnan(values) == np.isnan(values[..., :1])).all()
         )
         return diffusion.log_likelihood(self.process, values, whole_rows)
-
-
-def clade_regimes(
-    tree: Tree, clades: Sequence[Sequence[str]] | Mapping[str, Sequence[str]], *, stem: bool = True
-) -> Array:
-    """Number the branch above each node by the smallest of the `clades` that it is in.
-
-    Parameters
-    ----------
-    tree : Tree
-    clades : list or dict
-        For each clade, the names of tips whose most recent common ancestor is its base.
-    stem : bool
-        Whether the branch that leads to a clade belongs to it.
-
-    Returns
-    -------
-    array of int, shape (nodes,)
-        1 for the first clade, 2 for the second and so on; 0 outside them all. Index an array of
-        optima or rates with it.
-
-    Examples
-    --------
-    >>> clade_regimes(Tree.from_newick("((A:1,B:1):1,C:2);"), [("A", "B")]).tolist()
-    [1, 1, 0, 1, 0]
-    """
-    groups = clades.values() if isinstance(clades, Mapping) else clades
-    bases = [tree.mrca(*([names] if isinstance(names, str) else names)) for names in groups]
-    if not is_traced(*bases) and len(set(bases)) < len(bases):
-        raise DataError("Two of the clades have the same common ancestor. List each clade once.")
-    backend, sizes = on_common_backend(tree.subtree_size)
-    regimes, smallest = backend.zeros(tree.num_nodes, int), tree.num_nodes + 1
-    for number, base in enumerate(bases, 1):
-        inside = tree.clade_mask(base) & (stem | (np.arange(tree.num_nodes) != base))
-        nearer = inside & (sizes[base] < smallest)
-        regimes = backend.where(nearer, number, regimes)
-        smallest = backend.where(nearer, sizes[base], smallest)
-    return regimes
 
 
 def _validates(options: dict[str, Any]) -> bool:

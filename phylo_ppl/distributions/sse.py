@@ -13,7 +13,7 @@ from phylo_ppl.distributions import checks
 from phylo_ppl.distributions.birth_death_checks import check_living, check_sampling_fraction
 from phylo_ppl.distributions.checks import as_floats
 from phylo_ppl.distributions.ctmc import PhyloCTMC
-from phylo_ppl.distributions.diffusions import clade_regimes
+from phylo_ppl.distributions.regimes import clade_regimes
 from phylo_ppl.kernels.sse import SSEProcess, equilibrium
 
 type Clades = Sequence[Sequence[str]] | Mapping[str, Sequence[str]]
@@ -164,13 +164,7 @@ def _partition_of_nodes(tree: Tree, clades: Clades) -> Array:
             "clades must be a list of clades, each a tuple of tips that span it, as in "
             "[('A', 'B'), ('C', 'D')]. For a single tip, write ('A',)."
         )
-    partition = clade_regimes(tree, clades)
-    if not is_traced(partition) and partition[-1]:
-        raise DataError(
-            f"Clade {partition[-1]} spans the whole tree, which has the first set of parameters "
-            "already. Name tips whose common ancestor is below the root."
-        )
-    return partition.astype(np.int32)
+    return clade_regimes(tree, clades).astype(np.int32)
 
 
 def _by_state(values: Array, name: str, num_states: int, num_classes: int) -> Array:

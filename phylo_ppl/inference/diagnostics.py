@@ -6,6 +6,7 @@ import xarray as xr
 _LARGEST_RHAT = 1.01
 _SMALLEST_ESS = 400
 _FEWEST_DRAWS = 4
+_MOST_JUDGED = 300
 
 
 class ConvergenceWarning(UserWarning):
@@ -16,7 +17,8 @@ def convergence_problems(idata: xr.DataTree) -> list[str]:
     """Return what is wrong with a fit, and what to do about it; an empty list if nothing is.
 
     The checks are those of Vehtari et al. (2021): rank-normalised split R-hat at most 1.01, bulk
-    and tail effective sample sizes of at least 400, and no divergent transition.
+    and tail effective sample sizes of at least 400, and no divergent transition. Of a site with
+    over 300 entries, the 300 that drift most are judged.
     """
     stats = idata["sample_stats"].dataset
     if stats.sizes["draw"] < _FEWEST_DRAWS:
@@ -44,6 +46,16 @@ def _is_stuck(posterior: xr.Dataset) -> bool:
     return not np.concatenate(moved, axis=1).any(1).all()
 
 
+def _slowest(draws: np.ndarray) -> np.ndarray:
+    """Of a site with very many entries, keep those whose mean drifts most along the chains."""
+    if len(draws) <= _MOST_JUDGED:
+        return draws
+    stretches = np.array_split(draws, min(10, draws.shape[2]), axis=2)
+    with np.errstate(all="ignore"):
+        drift = np.var([part.mean(2) for part in stretches], axis=(0, 2)) / draws.var((1, 2))
+    return draws[np.argsort(drift)[-_MOST_JUDGED:]]
+
+
 def _mixing_problems(posterior: xr.Dataset) -> list[str]:
     from arviz_stats.base import array_stats
 
@@ -54,6 +66,7 @@ def _mixing_problems(posterior: xr.Dataset) -> list[str]:
         draws = draws[(draws != draws[:, :1, :1]).any((1, 2)) & ~np.isnan(draws).any((1, 2))]
         if not len(draws):
             continue
+        draws = _slowest(draws)
         # One chain is compared with itself, in halves.
         half = draws.shape[2] // 2
         split = draws if len(variable) > 1 else draws[..., : 2 * half].reshape(-1, 2, half)
