@@ -16,6 +16,8 @@ _KNEE = 0.03
 # A bound is kept this share of the knee away, where the data are still possible.
 _MARGIN = 1e-9
 _LARGEST_LOG = 300.0
+# Rates that run off to infinity gain next to nothing, and make each likelihood many times dearer.
+_HEADROOM = 6.0
 
 
 @dataclass(frozen=True)
@@ -28,19 +30,23 @@ class Chart:
     lower_knee: np.ndarray
     upper_knee: np.ndarray
     """The knees, as values of exp(u) and exp(-u); 0 where there is no bound."""
+    ceiling: np.ndarray
+    """A limit on z that is no bound of the parameter, and rises if the likelihood presses on it."""
 
     @classmethod
     def around(cls, kinds: np.ndarray, centre: np.ndarray, scale: np.ndarray) -> "Chart":
         """Put the knees well below the values that are typical of each coordinate."""
         is_real, two_sided = kinds == Kind.REAL, kinds >= Kind.INTERVAL
         logs = np.where(two_sided, np.minimum(centre, 0), np.where(is_real, 0, centre))
-        return cls(is_real, scale, _KNEE * np.exp(logs) * ~is_real, _KNEE * two_sided)
+        ceiling = np.where(kinds == Kind.POSITIVE, centre + _HEADROOM, np.inf)
+        return cls(is_real, scale, _KNEE * np.exp(logs) * ~is_real, _KNEE * two_sided, ceiling)
 
     @cached_property
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
         """The least and the greatest z."""
         with np.errstate(divide="ignore"):
-            return np.log(self.lower_knee) + _MARGIN, -np.log(self.upper_knee) - _MARGIN
+            lowest, highest = np.log(self.lower_knee), -np.log(self.upper_knee)
+        return lowest + _MARGIN, np.minimum(highest - _MARGIN, self.ceiling)
 
     def position(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return u, and its derivative by z."""
@@ -59,12 +65,22 @@ class Chart:
         """Say which coordinates are on a bound."""
         return (z <= self.bounds[0] + _MARGIN) | (z >= self.bounds[1] - _MARGIN)
 
-    def refitted(self, z: np.ndarray, gradient: np.ndarray) -> "Chart":
-        """Lower the knee where the likelihood bends sharply below it; else return this chart."""
+    def refitted(self, z: np.ndarray, gradient: np.ndarray, pressure: float) -> "Chart":
+        """Return this chart, or a better one for a climb that ended here.
+
+        A knee is lowered if the likelihood bends sharply below it, and a ceiling raised if the
+        gradient there is above `pressure`.
+        """
         height = z - self.bounds[0]
         # At a maximum the gradient is small or points out of bounds, however the chart is scaled.
         cramped = (height < 1e-2) & (np.where(self.is_on_bound(z), gradient, abs(gradient)) > 0.1)
-        if not cramped.any():
+        pressed = (z >= self.ceiling - _MARGIN) & (gradient > pressure)
+        if not (cramped | pressed).any():
             return self
-        lowered = self.lower_knee * np.clip(height, 1e-6, 1)
-        return replace(self, lower_knee=np.where(cramped, lowered, self.lower_knee))
+        lowered = np.where(cramped, np.clip(height, 1e-6, 1), 1) * self.lower_knee
+        rise = np.log(np.maximum(gradient / pressure, 10))
+        return replace(self, lower_knee=lowered, ceiling=self.ceiling + pressed * rise)
+
+    def without_ceiling(self) -> "Chart":
+        """Return the chart with the parameters' own bounds only."""
+        return replace(self, ceiling=np.full_like(self.ceiling, np.inf))

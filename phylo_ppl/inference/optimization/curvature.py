@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from phylo_ppl.inference.optimization.search import Summit, in_chart
+from phylo_ppl.inference.optimization.climbing import Summit, in_chart
 from phylo_ppl.inference.optimization.surface import Surface
 
 ON_BOUND, NOT_IDENTIFIED = "on a bound", "not identified"

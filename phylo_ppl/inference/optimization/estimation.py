@@ -37,7 +37,8 @@ def maximum_likelihood(
     model, tree, data
         As for `fit`.
     num_starts : int, optional
-        By default, rounds of 10 until four starts agree on the best maximum, up to 100.
+        By default 10 if they agree. If not, starts are added, mostly near the highest maxima so
+        far, until 50 in a row find nothing higher; at most 150.
     seed : int or None
         It places the starts. None draws a fresh one.
     likelihood : str or sequence of str, optional
