@@ -156,7 +156,9 @@ def show_bisse(clades, paper, options):
     idata = pp.fit(model, TREE, PARITY, seed=1, log_likelihood=False, **draws)
     summary = az.summary(idata, kind="all_median", round_to="none")
     show("Rates per million years", summary)
-    smallest = min(az.ess(idata, method=kind).min().to_dataarray().min() for kind in ("bulk", "tail"))
+    smallest = min(
+        az.ess(idata, method=kind).min().to_dataarray().min() for kind in ("bulk", "tail")
+    )
     seconds = idata.attrs["seconds"]
     print(f"{len(summary)} parameters; smallest ESS {float(smallest):.0f} in {seconds:.0f} s.")
     states = pp.ancestral_states(model, idata, num_draws=400)
@@ -193,7 +195,44 @@ def threshold(options):
     print(f"Wrote king_lee_threshold.png in {options.out}")
 
 
-PARTS = {part.__name__: part for part in [clocks, modes, bisse, split_bisse, threshold]}
+def evidence(options):
+    """The paper's two Bayes factors."""
+    results = {
+        name: pp.marginal_likelihood(model, TREE, PARITY, seed=1) for name, model in MODELS.items()
+    }
+    table = pp.bayes_factors(results, against="strict").drop(columns="probability")
+    table["paper's 2 ln BF"] = pd.Series({"strict, symmetric": -32.8, "strict": 0, "local": 80.24})
+    table["seconds"] = pd.Series({name: result.seconds for name, result in results.items()})
+    print(f"\nBayes factors against the asymmetric strict clock\n{table.round(2).to_string()}")
+
+
+def hidden(options):
+    """Hidden rates with 2 to 5 classes, by maximum likelihood as corHMM fitted them in 2014."""
+    published = {2: 1149.03, 3: 1009.845, 4: 991.28, 5: 1000.697}
+    models = {classes: pp.models.free_hidden_rates(classes, form="2013") for classes in published}
+    fits = {classes: pp.maximum_likelihood(m, TREE, PARITY) for classes, m in models.items()}
+    table = pp.aic_table(fits).sort_index().drop(columns="aicc").rename_axis("classes")
+    table["paper's AIC"] = pd.Series(published)
+    table["paper's ln L"] = table["num_parameters"] - table["paper's AIC"] / 2
+    for classes, best in fits.items():
+        states = pp.ancestral_states(models[classes], best, hidden="sum")
+        oviparous = states.sel(node=SQUAMATES, state="oviparous").item()
+        table.loc[classes, "P(first squamate laid eggs)"] = oviparous
+    print(f"\nHidden rates, with a flat root\n{table.round(3).to_string()}")
+    for classes, gap in (table["log_likelihood"] - table["paper's ln L"]).items():
+        if gap > 2:
+            print(f"The published {classes}-class fit was far from the optimum: {gap:.1f} lower.")
+        elif gap < 0:
+            print(
+                f"The published {classes}-class fit is {-gap:.1f} higher; a root fixed in its "
+                f"best state would add up to ln {2 * classes} = {np.log(2 * classes):.1f}."
+            )
+    print(f"AIC favours {table['aic'].idxmin()} classes; the paper's favoured 4.")
+
+
+PARTS = {
+    part.__name__: part for part in [clocks, modes, bisse, split_bisse, threshold, evidence, hidden]
+}
 
 
 def main():
