@@ -134,7 +134,7 @@ def main():
     theirs = summary(draws, seconds)
 
     table = pd.concat({"phylo_ppl": ours, "BEAST": theirs}, axis=1)
-    table["errors apart"] = (ours["mean"] - theirs["mean"]) / np.hypot(ours.error, theirs.error)
+    table["", "errors apart"] = (ours["mean"] - theirs["mean"]) / np.hypot(ours.error, theirs.error)
     print(table.to_string(float_format="{:.4g}".format))
     ratio = ours["ESS/s"][:3].min() / theirs["ESS/s"][:3].min()
     print(f"CPU seconds: {again.cpu:.1f}, or {first.cpu:.1f} at first; BEAST {seconds:.1f}")
