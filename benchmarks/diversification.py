@@ -2,8 +2,9 @@
 
     python benchmarks/diversification.py [--large]
 
-Each of our calls is made from Python with the tree as an argument. castor's is its inner C++
-function at its default accuracy, without the set-up of `fit_musse`.
+Ours are timed as jitted calls from Python, with the tree as an argument; the skyline also inside a
+compiled loop, as a sampler calls it. castor's is its inner C++ function at its default accuracy,
+without the set-up of `fit_musse`.
 """
 
 import sys
@@ -12,7 +13,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from harness import measure, run_r, seconds_a_call
+from harness import measure, run_r, seconds_a_call, seconds_in_loop
 
 import phylo_ppl as pp
 
@@ -68,9 +69,8 @@ def time_sse(name, tree, trait, parameters):
     value, gradient = jax.jit(log_likelihood), jax.jit(jax.value_and_grad(log_likelihood))
     first = [measure(function, *arguments) for function in (value, gradient)]
     peer = castor(tree, tips, parameters)
-    print(
-        f"{name}: castor {1e3 * peer['seconds']:.2f} ms, off by {peer['value'] - first[0].result:.1e}"
-    )
+    error = peer["value"] - first[0].result
+    print(f"{name}: castor {1e3 * peer['seconds']:.2f} ms, off by {error:.1e}")
     for label, function, cost in zip(
         ("value", "with gradient"), (value, gradient), first, strict=True
     ):
@@ -91,11 +91,11 @@ def time_skyline():
     richness = pp.match(tree, table)[1]["n.taxa"].to_numpy(float)
     rates = np.array([[0.35, 0.12, 0.09], [0.25, 0.05, 0.11]])
     arguments = jax.device_put((rates, np.array([10.0, 45]), tree, richness))
-    seconds = seconds_a_call(jax.jit(jax.value_and_grad(log_likelihood)), *arguments)
-    print(
-        f"Skyline with two shifts, 398 genera, with gradient: {1e3 * seconds:.3f} ms, "
-        f"{TREEPAR_SECONDS / seconds:.0f}x TreePar's stated value alone"
-    )
+    function = jax.jit(jax.value_and_grad(log_likelihood))
+    print("Skyline with two shifts and its gradient, 398 genera, against TreePar's stated value:")
+    for label, timer in [("from Python", seconds_a_call), ("in a loop", seconds_in_loop)]:
+        seconds = timer(function, *arguments)
+        print(f"  {label}: {1e3 * seconds:.3f} ms, {TREEPAR_SECONDS / seconds:.0f}x")
 
 
 if __name__ == "__main__":

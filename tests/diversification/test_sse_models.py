@@ -1,0 +1,98 @@
+import numpy as np
+import pandas as pd
+import pytest
+from numpyro import handlers
+from numpyro.infer.hmc import HMCState
+from numpyro.infer.hmc_util import HMCAdaptState
+
+import phylo_ppl as pp
+from phylo_ppl.inference.kernel import State
+from phylo_ppl.inference.laplace import near_mode
+from phylo_ppl.models.sse_comparison import DiversificationComparison
+
+TREE = pp.Tree.from_newick("(((A:1,B:1):1,C:2):1,D:3);")
+TRAIT = pp.Characters.from_dict({"A": "x", "B": "y", "C": "x", "D": "y"})
+
+
+def law_at(model, **values):
+    values = {site: np.array(value, float) for site, value in values.items()}
+    return handlers.trace(handlers.substitute(model, values)).get_trace(TREE, TRAIT)["trait"]["fn"]
+
+
+def test_the_maximum_matches_diversitree(data_dir):
+    options = {"sampling_fraction": [0.7, 0.5], "root": "fitzjohn"}
+    best = pp.maximum_likelihood(pp.models.bisse(**options), *pp.datasets.primates(), num_starts=4)
+    assert best.log_likelihood == pytest.approx(-710.8951963, abs=1e-4)
+    np.testing.assert_allclose(best["speciation"], [0.255087, 0.240908], atol=2e-3)
+    np.testing.assert_allclose(best["extinction"], [0.114445, 0.202886], atol=2e-3)
+    np.testing.assert_allclose(best["rate"], [0, 0.008885], atol=2e-4)
+
+
+def test_the_null_ties_diversification_to_the_class_alone():
+    model = pp.models.character_independent(sampling_fraction={"y": 0.5, "x": 0.9})
+    law = law_at(model, speciation=[1, 2], extinction=[3, 4], rate=[5, 6], switch_rate=7)
+    assert law.speciation.tolist() == [[1, 1, 2, 2]]
+    assert law.sampling_fraction.tolist() == [[0.9, 0.5, 0.9, 0.5]]
+    assert law.rates.tolist() == [[0, 5, 7, 0], [6, 0, 0, 7], [7, 0, 0, 5], [0, 7, 6, 0]]
+
+
+def test_clades_share_what_is_not_split():
+    model = pp.models.bisse(clades={"AB": ["A", "B"]}, split="rate", varying="speciation")
+    law = law_at(model, speciation=[1, 2], extinction=3, rate=[[4, 5], [6, 7]])
+    assert law.partition.tolist() == [1, 1, 0, 0, 1, 0, 0]
+    assert (law.speciation.tolist(), law.extinction.tolist()) == ([[1, 2]] * 2, [[3, 3]] * 2)
+    assert law.partition_rates.tolist() == [[[0, 4], [5, 0]], [[0, 6], [7, 0]]]
+
+
+def test_hidden_classes_are_sorted_by_speciation():
+    model = pp.models.hisse(clades={"AB": ["A", "B"]}, split="extinction")
+    draws = {
+        "speciation": np.array([[[3, 4], [1, 2]]]),
+        "extinction": np.arange(8).reshape(1, 2, 2, 2),
+    }
+    ordered = model.relabelling(TREE, TRAIT)(draws, draws)
+    assert ordered["speciation"].tolist() == [[[1, 2], [3, 4]]]
+    assert ordered["extinction"].tolist() == [[[[2, 3], [0, 1]], [[6, 7], [4, 5]]]]
+
+
+def test_the_trait_must_beat_the_matching_null_and_not_just_constant_rates():
+    names = list(pp.models.diversification_candidates())
+    assert names == ["constant", "BiSSE", "CID-2"]
+
+    def verdict(*aics):
+        table = pd.DataFrame({"aic": aics, "trait_matters": [False, True, False]}, names)
+        return DiversificationComparison({}, table).verdict
+
+    assert "do not show" in verdict(150, 100, 102)
+    assert "BiSSE beats every model" in verdict(150, 100, 110)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"sampling_fraction": {"x": 0.5}}, "needs each of the trait's states"),
+        ({"sampling_fraction": [[1, 1], [1, 1]]}, "has shape"),
+        ({"varying": "rate"}, "varying='rate'"),
+        ({"clades": [("A", "B")]}, "must be a dict"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(pp.DataError, match=message):
+        pp.fit(pp.models.bisse(**options), TREE, TRAIT)
+
+
+def test_the_laplace_start_of_a_normal_posterior_has_its_covariance():
+    covariance, mean = np.array([[1e-4, 0.009], [0.009, 1.0]]), np.array([3.0, -2.0])
+    adaptation = HMCAdaptState(1.0, np.eye(2), *[None] * 6)
+
+    def state_at(z):
+        slope = np.linalg.solve(covariance, z - mean)
+        fields = {"z": z, "z_grad": slope, "potential_energy": slope @ (z - mean) / 2}
+        nuts = HMCState(**dict.fromkeys(HMCState._fields) | fields | {"adapt_state": adaptation})
+        return State(nuts, {}, ())
+
+    nuts = near_mode(state_at, state_at(np.zeros(2)), 0).nuts
+    root = nuts.adapt_state.mass_matrix_sqrt
+    np.testing.assert_allclose(nuts.adapt_state.inverse_mass_matrix, covariance, rtol=1e-6)
+    np.testing.assert_allclose(root @ root.T @ covariance, np.eye(2), atol=1e-6)
+    assert nuts.potential_energy < 7
