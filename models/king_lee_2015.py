@@ -52,7 +52,8 @@ def mapped(name, draws):
 
 
 def show(title, table):
-    print(f"\n{title}\n{pd.DataFrame(table).to_string(float_format='{:.4g}'.format)}")
+    print(f"\n{title}")
+    print(pd.DataFrame(table).to_string(float_format="{:.4g}".format, na_rep=""))
 
 
 def clocks(options):
@@ -81,7 +82,7 @@ def clocks(options):
         "95% from": 7,
         "95% to": 17,
     }
-    show("Ours beside the paper's", pd.DataFrame(results).fillna(""))
+    show("Ours beside the paper's", results)
     names = ["num_shifts", "asymmetry", "mean_rate"]
     show("Convergence of the local clock", az.summary(local, names, kind="diagnostics"))
     print(f"The fit took {local.attrs['seconds']:.0f} s.")
