@@ -23,7 +23,12 @@ _FRACTION = re.compile(r"[-+]?[0-9]*[.,][0-9]+([eE][-+]?[0-9]+)?")
 _JOINS = {"&": Kind.POLYMORPHIC, "+": Kind.POLYMORPHIC, "/": Kind.UNCERTAIN, "|": Kind.UNCERTAIN}
 _BRACKETS = {"()": Kind.POLYMORPHIC, "{}": Kind.UNCERTAIN}
 _LOOSE_JOIN = re.compile(r"[,;?]| and | or ")
-_MAYBE_MISSING = frozenset(["unknown", "missing", "no data", "nd", "n.d.", "n.a.", ".", "??", "--"])
+_MAYBE_MISSING = re.compile(
+    r"unk(?:nown)?\.?|missing|no data|not (?:known|available|applicable|recorded)|inapplicable"
+    r"|n[./]?d\.?|n\.a\.?|\.|\?{2,}|-{2,}|-9++|#(?:value!|ref!|div/0!|num!|null!|name\?|nv)"
+)
+_DATE = re.compile(r"[0-9]{1,2}/[0-9]{1,2}/[0-9]{4}|[0-9]{4}/[0-9]{1,2}/[0-9]{1,2}")
+_STRAY_MARKS = re.compile(r"(?<=[^\W\d])[- ](?=[^\W\d])|(?<=\w)[.*]++$")
 _BINARY_CODES = [("0", "1"), ("FALSE", "TRUE"), ("False", "True"), ("false", "true")]
 _IF_STATE = "if it is a state, declare all the states with states=[...]."
 
@@ -88,7 +93,15 @@ def _code_column(
 
 def _find_state(space: Interned[str], state: str) -> int:
     position = find_name(space, state)
-    return position if position >= 0 else find_name(space, state.rstrip("."))
+    if position >= 0:
+        return position
+    alike = [i for i, known in enumerate(space.items) if _spelling(known) == _spelling(state)]
+    return alike[0] if len(alike) == 1 else -1
+
+
+def _spelling(state: str) -> str:
+    """Return what is left without case, hyphens and spaces in words, or a closing '.' or '*'."""
+    return _STRAY_MARKS.sub("", fold_name(state))
 
 
 def _parse_cell(text: str, declared: Sequence[str], missing: frozenset[str]) -> _Entry:
@@ -165,13 +178,13 @@ def _infer_states(
 def _check_spellings(column: TextColumn, uses: Counter[str], first_text: dict[str, str]) -> None:
     commonest: dict[str, str] = {}
     for state, _ in uses.most_common():
-        commonest.setdefault(fold_name(state).rstrip("."), state)
+        commonest.setdefault(_spelling(state), state)
     for state in uses:
-        if (other := commonest[fold_name(state).rstrip(".")]) != state:
+        if (other := commonest[_spelling(state)]) != state:
             raise column.error(
                 first_text[state],
                 f"which differs from the state {excerpt(other)} only in letter case, spacing "
-                "or a full stop. "
+                "or punctuation. "
                 f"To read them as one, pass states={sorted(commonest.values(), key=fold_name)}; "
                 "to keep them apart, list both there.",
             )
@@ -184,11 +197,16 @@ def _check_meanings(
     for text, (kind, states) in entries.items():
         # Beside "+" a dash may mean "absent", and beside "SA", "NA" may be North America.
         has_counterpart = (kind == Kind.GAP and "+" in alone) or (text == "NA" and "SA" in alone)
-        if text not in missing and (has_counterpart or text.lower() in _MAYBE_MISSING):
+        if text not in missing and (has_counterpart or _MAYBE_MISSING.fullmatch(fold_name(text))):
             raise column.error(
                 text,
                 "which may or may not be a state. If it means unknown, pass "
                 f"missing=[{excerpt(text)}]; {_IF_STATE}",
+            )
+        if _DATE.fullmatch(text):
+            raise column.error(
+                text,
+                "which is a date. Spreadsheets turn 1/2 into one, so write {1/2} there.",
             )
         if len(states) > 1:
             is_marked = "&" in text or text[0] + text[-1] in _BRACKETS

@@ -71,7 +71,13 @@ def read_phylip(text: str, datatype: str | None, layout: str | None) -> Matrix:
             f"The matrix can be read in several ways. Pass layout= as one of {list(readings)}.",
             lines[0][0],
         )
-    return _to_matrix(rows, datatype)
+    result = _to_matrix(rows, datatype)
+    # LAGRANGE and BioGeoBEARS name their areas in brackets after the sizes.
+    areas = heading.partition("(")[2].partition(")")[0].split()
+    if areas and len(areas) != width:
+        raise DataError(f"The heading names {len(areas)} characters, not {width}.", first_line)
+    result.names.update(enumerate(areas))
+    return result
 
 
 def _read_phylip_rows(
@@ -115,6 +121,8 @@ def _alphabet(rows: list[Row], datatype: str | None) -> Alphabet:
         return replace(ALPHABETS["standard"], symbols=tuple(string.ascii_uppercase))
     if datatype:
         return ALPHABETS[datatype]
+    if digits and digits + letters == total("01PB"):  # PHYLIP's "polymorphic" and "both"
+        return replace(ALPHABETS["standard"], equates={"P": "(01)", "B": "(01)"})
     if digits >= letters:
         return ALPHABETS["standard"]
     if total("ACGTUN") >= _LEAST_SHARE_OF_BASES * letters:

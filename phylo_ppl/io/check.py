@@ -115,12 +115,17 @@ def _read_data_despite_faults(report: Report, path: FilePath, options: dict[str,
     skipped = list(as_tuple(options.pop("skip_lines", ())))
     for _ in range(_MOST_BROKEN_ROWS):
         try:
-            return _read_data(path, skip_lines=skipped, **options)
+            parts = _read_data(path, skip_lines=skipped, **options)
         except (DataError, OSError) as error:
             report.add_problem(error)
             if not isinstance(error, RowError) or error.line in skipped:
                 return []
             skipped.append(error.line)
+        else:
+            if skipped:
+                lines = ", ".join(map(str, sorted(skipped)))
+                report.notes.append(f"Lines left out of the summary and of the matching: {lines}.")
+            return parts
     report.notes.append(f"The check of {path} stopped after {_MOST_BROKEN_ROWS} broken rows.")
     return []
 

@@ -19,11 +19,19 @@ _CHUNK_BYTES = 2**24
 _TABLE_SUFFIXES = {".csv", ".tsv", ".tab"}
 _SIGNATURES = {
     "nexus": re.compile(rf"{GAP}(?:#nexus|begin\s++\w++\s*+;)", re.IGNORECASE),
-    "newick": re.compile(rf"(?:\s*+\d++(?:[ \t]++\d++)?+[ \t]*+\n)?+{GAP}\("),
+    "newick": re.compile(rf"(?:\s*+\d++(?:[ \t]++\d++)?+[ \t]*+\n)?+{GAP}\((?![^(),\n]*+\))"),
     "revbayes log": re.compile(r"\s*+Iteration\t"),
     "fasta": re.compile(r"\s*+>"),
-    "phylip": re.compile(r"\s*+\d++[ \t]++\d++[ \tIS]*+\n"),
+    "phylip": re.compile(r"\s*+\d++[ \t]++\d++[ \tIS]*+(?:\([^()\n]*+\)[ \t]*+)?+\n"),
     "tnt": re.compile(r"(?:[^;]*+;)*?\s*+(?:xread|tread)(?![^\s'(])", re.IGNORECASE),
+}
+_OTHER_FILES = {
+    rb"\{\\rtf": "rich text (RTF). Save it as plain text",
+    rb"(?i)\s*+<(?:!doctype html|html)": "a web page. Download the raw file that it shows",
+    rb"\s*+<\?xml": "XML, such as NeXML or phyloXML. Export it as NEXUS, Newick or CSV",
+    rb"version https://git-lfs": "a Git LFS pointer. Fetch the file itself with 'git lfs pull'",
+    rb"\xd0\xcf\x11\xe0": "an old Office file, such as .xls. Save it as .xlsx or as text",
+    rb"PK\x03\x04|BZh\d1AY|\xfd7zXZ": "a zip, bzip2 or xz archive. Unpack it; only gzip is read",
 }
 
 
@@ -57,12 +65,15 @@ def decode(content: bytes, encoding: str | None) -> str:
     """Return text with Unix line ends. A byte-order mark decides, then UTF-8, then Windows-1252."""
     from bs4 import UnicodeDammit
 
+    for start, kind in _OTHER_FILES.items():
+        if re.match(start, content):
+            raise DataError(f"This is {kind}.", 1)
     encodings = [encoding] if encoding else ["utf-8", "windows-1252", "latin-1"]
     # The line end keeps an empty file from being logged as undecodable.
     decoded = UnicodeDammit(content or b"\n", user_encodings=encodings)
     if encoding and decoded.original_encoding != decoded.find_codec(encoding):
         raise DataError(f"The file cannot be read with encoding={encoding!r}.")
-    text = decoded.unicode_markup or ""
+    text = (decoded.unicode_markup or "").removesuffix("\x1a")  # DOS's end-of-file mark
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in text:

@@ -8,10 +8,15 @@ from phylo_ppl.data.text_table import GAP_MARKS, MISSING_MARKS
 from phylo_ppl.io.sheets import Line
 
 _TAXON_HEADING = re.compile(
-    r"(?:tax(?:on|a)|species|spp?|tips?|otu|terminal|scientific|binomial|name|label)s?"
+    r"(?:tax(?:on|a)|species|spp?|tips?|otu|terminal|scientific|latin|binomial|name|label)s?"
     r"(?:[ .]?(?:name|label|id)s?)?\.?"
 )
-_NUMERIC = re.compile(r"[-+]?[0-9.,&/]*[0-9](?:[eE][-+]?[0-9]+)?")
+_NUMERIC = re.compile(
+    r"[-+\N{MINUS SIGN}]?[0-9.,&/|+]*[0-9](?:[eE][-+]?[0-9]+)?|[({][0-9][0-9 ,&/]*+[)}]"
+)
+_BINOMIAL = re.compile(r"[A-Z][a-z]++[ _][a-z]{2,}")
+_LATIN_ENDING = re.compile(r"(?:[aiosx]|um|ae|or)$")
+_CAPTION = re.compile(r"(?:table|appendix|supplementary)\b|(?:\S++ ){2}\S", re.IGNORECASE)
 _MOST_TITLE_ROWS = 20
 
 
@@ -36,7 +41,10 @@ def split_header(lines: list[Line], header_line: int | None) -> tuple[Line, list
     wide = [position for position, line in enumerate(top) if _filled(line) > 1]
     for position in wide:
         if _is_evident_header(top[position], [top[row] for row in wide if row < position]):
-            return lines[position], lines[position + 1 :]
+            header, *below = lines[position:]
+            if below and below[0].cells != header.cells and _repeats_heading(header, below[0]):
+                raise _unclear_header(header)
+            return header, below
     widest = max(map(_filled, top))
     wide = [position for position in wide if not _is_title(top[position], widest)]
     if not wide:
@@ -45,17 +53,21 @@ def split_header(lines: list[Line], header_line: int | None) -> tuple[Line, list
     first, *below = lines[wide[0] :]
     above = lines[wide[0] - 1] if wide[0] else None
     if not first.cells[0] or not _looks_like_data(first, below):
-        if not _is_set_apart(first, below):
+        if not _may_be_title(first, below):
             return first, below
     # R heads one trait with a single word, over the second column or before the first.
     elif above and (not above.cells[0] or len(above.cells) == len(first.cells) - 1):
         return above, [first, *below]
     elif above is None and _recurs_below(first, below) and not _counts_up(first.cells[1:]):
         return _numbered_header(first), lines
-    raise DataError(
-        f"This row, {list_some(first.cells, 4)}, may or may not be the header. Pass "
-        f"header_line={first.number} if it is, another line if that is, or header_line=0 for none.",
-        first.number,
+    raise _unclear_header(first)
+
+
+def _unclear_header(line: Line) -> DataError:
+    return DataError(
+        f"This row, {list_some(line.cells, 4)}, may or may not be the header. Pass "
+        f"header_line={line.number} if it is, another line if that is, or header_line=0 for none.",
+        line.number,
     )
 
 
@@ -88,6 +100,11 @@ def _is_evident_header(line: Line, wide_lines_above: list[Line]) -> bool:
     return has_heading and not any(map(is_value, cells))
 
 
+def _repeats_heading(header: Line, line: Line) -> bool:
+    """Say whether the row under a header starts like a header too."""
+    return is_taxon_heading(header.cells[0]) and _is_evident_header(line, [header])
+
+
 def _is_title(line: Line, widest: int) -> bool:
     """Say whether a row of several cells is a remark, a 'Source: ...' or too short for a header."""
     return (
@@ -95,11 +112,26 @@ def _is_title(line: Line, widest: int) -> bool:
     )
 
 
-def _is_set_apart(first: Line, below: list[Line]) -> bool:
-    """Say whether a blank line parts a row from another that could be the header."""
-    if len(below) < 2 or below[0].number == first.number + 1:
+def _may_be_title(first: Line, below: list[Line]) -> bool:
+    """Say whether the next row could be the header, and something marks it off from this one."""
+    if len(below) < 2 or _looks_like_data(below[0], below[1:]):
         return False
-    return below[1].number == below[0].number + 1 and not _looks_like_data(below[0], below[1:])
+    second, *rest = below
+    is_set_apart = second.number > first.number + 1 and rest[0].number == second.number + 1
+    is_odd_name = not _BINOMIAL.match(second.cells[0]) and _are_binomials(rest)
+    return is_set_apart or is_odd_name or _CAPTION.match(first.cells[0]) is not None
+
+
+def _are_binomials(lines: list[Line]) -> bool:
+    """Say whether nearly all rows start with a name such as 'Homo sapiens'."""
+    return 10 * sum(bool(_BINOMIAL.match(line.cells[0])) for line in lines) > 9 * len(lines)
+
+
+def _is_species(cell: str) -> bool:
+    """Say whether a cell reads like 'Homo sapiens', and not like 'Host plant' or 'Bird species'."""
+    found = _BINOMIAL.fullmatch(cell)
+    words = fold_name(cell).split()
+    return bool(found and _LATIN_ENDING.search(cell)) and not any(map(is_taxon_heading, words))
 
 
 def _column_below(position: int, first: Line, below: list[Line]) -> set[str]:
@@ -111,6 +143,8 @@ def _column_below(position: int, first: Line, below: list[Line]) -> set[str]:
 
 
 def _looks_like_data(first: Line, below: list[Line]) -> bool:
+    if _is_species(first.cells[0]) and _are_binomials(below):
+        return True
     return any(
         is_value(cell) or cell in _column_below(position, first, below)
         for position, cell in enumerate(first.cells)

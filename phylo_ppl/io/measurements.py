@@ -8,6 +8,7 @@ from phylo_ppl.data.errors import excerpt
 from phylo_ppl.data.text_table import GAP_MARKS, MISSING_MARKS, TextColumn
 
 _MOST_INTEGER_STATES = 20
+_CODES_FOR_MISSING = (-999, -9999, -99999)
 _SPACERS = (
     " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
 )
@@ -93,5 +94,15 @@ def parse_numbers(column: TextColumn, missing: Collection[str], decimal: str) ->
                 text,
                 f"which is not a number with decimal={decimal!r}. Correct it; if it means unknown, "
                 f"pass missing=[{excerpt(text)}]; or choose other columns with columns=.",
+            )
+    for text, code in numbers.items():
+        stands_alone = code in _CODES_FOR_MISSING and all(
+            number == code or number > code / 2 for number in numbers.values()
+        )
+        if stands_alone:
+            raise column.error(
+                text,
+                "which many databases write for unknown. If this one does, pass "
+                f"missing=[{excerpt(text)}].",
             )
     return [numbers.get(text, math.nan) for text in column.texts]

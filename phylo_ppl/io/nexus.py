@@ -17,6 +17,7 @@ from phylo_ppl.data.syntax import (
 
 _COMMAND_NAME = re.compile(rf"{GAP}(?:#nexus{GAP})*+(\w*+)", re.IGNORECASE)
 _QUOTED_OR_COMMENT = re.compile(f"({QUOTED})|{COMMENT}")
+_STRAIGHT_QUOTES = str.maketrans("\u201c\u201d\u201e\u2018\u2019", '"""\'\'')
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,10 @@ class Command:
     def settings(self) -> dict[str, str]:
         """Read the body as `key=value` pairs and lone keys, whose value is "yes"."""
         value = rf"""\w++\s*+\([^()]*+\)|"[^"]*+"|{QUOTED}|\S++"""
-        pairs = re.findall(rf"([^\s=]++)(?:\s*+=\s*+({value}))?", self.body)
+        body = self.body
+        if self.name == "format":  # a word processor's quotes would become symbols
+            body = body.translate(_STRAIGHT_QUOTES)
+        pairs = re.findall(rf"([^\s=]++)(?:\s*+=\s*+({value}))?", body)
         return {key.lower(): unquote_label(value) if value else "yes" for key, value in pairs}
 
     def whole_number(self, word: str, meaning: str) -> int:

@@ -13,6 +13,10 @@ from phylo_ppl.data.text_table import cell_text
 
 _SAMPLE_LINES = 200
 _SAMPLE_CHARACTERS = 50_000
+_INVISIBLE = re.compile("[\N{ZERO WIDTH SPACE}\N{SOFT HYPHEN}\N{WORD JOINER}\ufeff\u200e\u200f]")
+_SPACED_CELL_WITH_COMMA = re.compile(
+    r"(?<= )(?:-?\d++,\d++(?:[eE][-+]?\d++)?|[({][\d,]++[)}])(?!\S)"
+)
 
 
 class Line(NamedTuple):
@@ -31,12 +35,14 @@ class Sheet(NamedTuple):
 
 def read_delimited(text: str, delimiter: str | None) -> Sheet:
     """Split CSV, TSV and the like into cells."""
+    text = _INVISIBLE.sub("", text)
     if delimiter is None:
         import clevercsv
 
         sample = "\n".join(text[:_SAMPLE_CHARACTERS].split("\n")[:_SAMPLE_LINES])
         # Spaces and bars also occur inside cells, so they count only where nothing else does.
-        candidates = [mark for mark in ",;\t" if mark in sample] or ["|", " "]
+        plain = _SPACED_CELL_WITH_COMMA.sub("0", sample)
+        candidates = [mark for mark in ",;\t" if mark in plain] or ["|", " "]
         dialect = clevercsv.Detector().detect(sample, candidates, method="consistency")
         delimiter = dialect.delimiter if dialect else None
     if not delimiter or len(delimiter) != 1 or delimiter in '"\n\r':
@@ -67,10 +73,12 @@ def is_workbook(content: bytes) -> bool:
 def read_workbook(content: bytes, sheet: str | int | None) -> Sheet:
     """Read one sheet of an xlsx file: the values that it shows, whatever their formulas."""
     values = _choose_sheet(_load(content, data_only=True), sheet)
-    limits.enforce("MAX_TABLE_CELLS", values.max_row * values.max_column, "cells")
     formulas = _load(content, data_only=False)[values.title]
+    height, width = _extent(formulas)
+    limits.enforce("MAX_TABLE_CELLS", height * width, "cells")
+    rows = (page.iter_rows(max_row=height, max_col=width) for page in (values, formulas))
     grid = []
-    for row, written in zip(values.iter_rows(), formulas.iter_rows(), strict=True):
+    for row, written in zip(*rows, strict=True):
         for cell, source in zip(row, written, strict=True):
             if source.data_type == "f" and cell.value is None and cell.data_type == "n":
                 raise DataError(
@@ -81,14 +89,23 @@ def read_workbook(content: bytes, sheet: str | int | None) -> Sheet:
         grid.append([_as_shown(cell.value) for cell in row])
     # A merged cell stores its value once. One that is alone in its row is a title.
     for merged in values.merged_cells.ranges:
-        top = grid[merged.min_row - 1]
+        top = grid[merged.min_row - 1] if merged.min_row <= height else []
         for row, column in merged.cells if sum(map(bool, top)) > 1 else ():
-            grid[row - 1][column - 1] = top[merged.min_col - 1]
+            if row <= height and column <= width:
+                grid[row - 1][column - 1] = top[merged.min_col - 1]
     return Sheet([Line(number, row) for number, row in enumerate(grid, start=1) if any(row)], "")
 
 
+def _extent(page: Any) -> tuple[int, int]:
+    """Return the last row and column with a value; `max_row` counts cells with just a style."""
+    # The public iterators would create every empty cell on the way there.
+    filled = [place for place, cell in page._cells.items() if cell.value is not None] or [(1, 1)]
+    return max(row for row, _ in filled), max(column for _, column in filled)
+
+
 def _as_shown(value: object) -> str:
-    return str(value).upper() if isinstance(value, bool) else cell_text(value)
+    text = str(value).upper() if isinstance(value, bool) else cell_text(value)
+    return _INVISIBLE.sub("", text).strip()
 
 
 def _load(content: bytes, *, data_only: bool) -> Any:
@@ -114,7 +131,7 @@ def _choose_sheet(workbook: Any, sheet: str | int | None) -> Any:
         if sheet not in sheets:
             raise unknown_name("sheet", str(sheet), list(sheets))
         return sheets[sheet]
-    tables = [title for title, page in sheets.items() if min(page.max_row, page.max_column) > 1]
+    tables = [title for title, page in sheets.items() if min(_extent(page)) > 1]
     if not tables:
         raise DataError("No sheet of the workbook has both a column of taxa and one of traits.")
     if len(tables) > 1:

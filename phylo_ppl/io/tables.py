@@ -10,6 +10,8 @@ from phylo_ppl.io.headers import is_remark, is_taxon_heading, is_value, split_he
 from phylo_ppl.io.sheets import Line, Sheet
 
 _SUMMARY_ROWS = ("total", "totals", "grand total", "sum", "mean", "average")
+_VAGUE_HEADINGS = ("name", "names", "label", "labels")
+_ROW_NUMBER_HEADINGS = ("X", "...1", "Unnamed: 0")  # from R, readr and pandas, on a second saving
 
 
 def read_table(
@@ -36,13 +38,14 @@ def read_table(
 
     if taxon_column is None:
         key = _find_taxon_column(names, texts)
+        names, texts, key = _join_genus(names, texts, key)
     else:
         key = select(names, [taxon_column], {}, "column")[0]
     taxa, numbers = texts[key], [line.number for line in body]
     traits = [
         TextColumn(name, cells, taxa, numbers)
         for position, (name, cells) in enumerate(zip(names, texts, strict=True))
-        if position != key and cells != taxa and not (position == 0 and not name)  # R's row names
+        if position != key and cells != taxa and not (position == 0 and _are_row_names(name, cells))
     ]
     if not traits:
         raise DataError("The table has taxa but no column of traits.", header.number)
@@ -94,11 +97,40 @@ def _find_taxon_column(names: list[str], texts: list[list[str]]) -> int:
     def could_be_taxa(cells: list[str]) -> bool:
         return 2 * len(set(cells)) > len(cells) and not all(map(is_value, cells))
 
-    if is_taxon_heading(names[0]) or (not names[0] and could_be_taxa(texts[0])):
+    if not names[0] and could_be_taxa(texts[0]):
         return 0
     headed = [position for position, name in enumerate(names) if is_taxon_heading(name)]
+    # Beside a column of distinct species, "name" is likely to be the common name.
+    if len(headed) > 1 and fold_name(names[headed[0]]) in _VAGUE_HEADINGS:
+        other = texts[headed[1]]
+        headed = headed[1:] if len(set(other)) == len(other) else headed
     plausible = [position for position, cells in enumerate(texts) if could_be_taxa(cells)]
     return [*headed, *plausible, 0][0]
+
+
+def _join_genus(
+    names: list[str], texts: list[list[str]], key: int
+) -> tuple[list[str], list[list[str]], int]:
+    """Make one column of a genus and of species that are bare epithets, such as 'sapiens'."""
+    headings = list(map(fold_name, names))
+    if "genus" not in headings or headings[key] != "species":
+        return names, texts, key
+    genus = headings.index("genus")
+    pairs = list(zip(texts[genus], texts[key], strict=True))
+    if not all(
+        first and last[:1].islower() and not fold_name(last).startswith(fold_name(first) + " ")
+        for first, last in pairs
+    ):
+        return names, texts, key
+    texts = [*texts[:key], [f"{first} {last}" for first, last in pairs], *texts[key + 1 :]]
+    del texts[genus]
+    return names[:genus] + names[genus + 1 :], texts, key - (genus < key)
+
+
+def _are_row_names(name: str, cells: list[str]) -> bool:
+    """Say whether a first column is the one that R or pandas adds."""
+    numberings = ([str(start + row) for row in range(len(cells))] for start in (0, 1))
+    return not name or (name in _ROW_NUMBER_HEADINGS and len(cells) > 2 and cells in numberings)
 
 
 def _check_taxa(taxa: list[str], numbers: list[int], traits: list[TextColumn]) -> None:

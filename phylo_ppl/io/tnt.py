@@ -13,6 +13,7 @@ from phylo_ppl.io.nexus import Command
 
 _TITLE = re.compile(r"\s*+'[^']*+'")
 _COMMAND_NAME = re.compile(r"\s*+([A-Za-z]*+)")
+_END = re.compile(r"\s*+p(?:roc\w*+)?\s*+[/-]", re.IGNORECASE)
 _SIZES = re.compile(r"\s*+(\S++)\s++(\S++)")
 _BLOCK_HEADING = re.compile(r"^[ \t]*+&[ \t]*+(?:\[([^\]\n]*+)\])?", re.MULTILINE)
 _DATATYPES = {"num": "standard", "dna": "dna", "pro": "protein", "con": "continuous"}
@@ -30,6 +31,8 @@ def read_commands(text: str, *, unfinished: bool = False) -> Iterator[Command]:
             message = "The text ends before the ';' of this command. Was the file cut short?"
             raise UnfinishedError(message, line_at(text, name.end()))
         yield Command(name[1].lower(), text, name.end(), end)
+        # TNT stops at "proc /;". WinClada puts names after it, and people put free text.
+        unfinished = unfinished or _END.match(text, start) is not None
         start = end + 1
 
 

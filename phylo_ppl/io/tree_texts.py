@@ -65,7 +65,9 @@ class TreeText:
 
 def newick_trees(text: str, unfinished: bool) -> Iterator[TreeText]:
     """Find the trees of a Newick file."""
-    spans = split_statements(text, match_end(_COUNTS_LINE, text, 0), unfinished=unfinished)
+    if first := match_end(_COUNTS_LINE, text, 0):
+        text = text.partition("\n//")[0]  # PAML's "//end of file", and the notes below it
+    spans = split_statements(text, first, unfinished=unfinished)
     return (TreeText(text, start, end) for start, end in spans)
 
 

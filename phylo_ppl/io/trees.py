@@ -1,7 +1,10 @@
 """Reading trees."""
 
+import re
 from dataclasses import replace
 from typing import TypedDict
+
+import numpy as np
 
 from phylo_ppl.data.errors import DataError, count, line_at
 from phylo_ppl.data.lengths import NegativeLengths
@@ -11,6 +14,9 @@ from phylo_ppl.io.files import FilePath, decode, errors_in, identify, read_bytes
 from phylo_ppl.io.tree_texts import TreeText, logged_trees, newick_trees, nexus_trees, tnt_trees
 
 _FINDERS = {"nexus": nexus_trees, "tnt": tnt_trees, "revbayes log": logged_trees}
+_WHOLE = int | np.integer
+_DECIMAL_COMMA = re.compile(r":\s*+\d++,\d++(?:[eE][-+]?\d++)?+[,);]")
+_DECIMAL_POINT = re.compile(r":\s*+-?\d*+\.")
 
 
 class _Repairs(TypedDict):
@@ -69,7 +75,9 @@ def read_tree(
     )
     with errors_in(path):
         found = find_trees(path, unfinished, encoding)
-        if index is not None and not (isinstance(index, int) and -len(found) <= index < len(found)):
+        if index is not None and not (
+            isinstance(index, _WHOLE) and -len(found) <= index < len(found)
+        ):
             raise DataError(f"index={index!r}, but the file has {count(len(found), 'tree')}.")
         tree = build_tree(found[index or 0], **repairs)
         # MrBayes writes its consensus twice, with and without support values.
@@ -123,9 +131,9 @@ def read_trees(
 
 def thinned(found: list[TreeText], burnin: int | float, thin: int) -> list[TreeText]:
     """Return what is left of a file's trees. The arguments are those of `read_trees`."""
-    if not (burnin >= 0 and (burnin < 1 or isinstance(burnin, int))):
+    if not (burnin >= 0 and (burnin < 1 or isinstance(burnin, _WHOLE))):
         raise DataError(f"burnin={burnin!r} must be a number of trees, or a fraction below 1.")
-    if not isinstance(thin, int) or thin < 1:
+    if not isinstance(thin, _WHOLE) or thin < 1:
         raise DataError(f"thin={thin!r} must be a whole number from 1 up.")
     # Rounded first, since 0.29 * 100 is just under 29.
     skipped = int(round(burnin * len(found), 6) if burnin < 1 else burnin)
@@ -140,7 +148,7 @@ def find_trees(path: FilePath, unfinished: bool, encoding: str | None) -> list[T
     if "(" not in text:
         raise _no_tree(text)
     try:
-        found = list(_FINDERS.get(identify(text, path), newick_trees)(text, unfinished))
+        found = list(_FINDERS.get(identify(text, ""), newick_trees)(text, unfinished))
     except UnfinishedError as error:
         error.message += " To read the trees that are complete, pass unfinished=True."
         raise
@@ -173,4 +181,7 @@ def build_tree(
         )
     except DataError as error:
         error.line = error.line or source.line
+        newick = source.text[source.start : source.end + 1]
+        if _DECIMAL_COMMA.search(newick) and not _DECIMAL_POINT.search(newick):
+            error.message += " But if the lengths have decimal commas, save them with points."
         raise

@@ -95,7 +95,7 @@ def test_inferred_states(cells, states):
     [
         (["egg", "Egg", "egg", "live"], "letter case", {"states": ["egg", "live"]}, 2),
         (["a", "A"], "letter case", {"states": ["a", "A"]}, 2),
-        (["egg", "egg.", "live"], "full stop", {"states": ["egg", "live"]}, 2),
+        (["egg", "egg.", "live"], "punctuation", {"states": ["egg", "live"]}, 2),
         ([0, 1, 1, "x"], "unlike the other states", {"missing": "x"}, 2),
         ([0, 1, 1, "01"], "unlike the other states", {"states": [0, 1, "01"]}, 3),
         (["egg", "unknown", "live"], "may or may not", {"missing": ["unknown"]}, 2),

@@ -22,6 +22,7 @@ def test_every_problem_is_listed(save):
     for problem, part in zip(report.problems, expected, strict=True):
         assert part in problem
     assert "7 problems:" in str(report)
+    assert "Lines left out of the summary and of the matching: 5, 6, 7." in report.notes
 
 
 def test_options_reach_their_readers(save):

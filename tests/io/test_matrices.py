@@ -224,3 +224,19 @@ def test_an_unclear_data_type_is_refused(save):
 def test_errors_give_their_line(text, line, message, save):
     with pytest.raises(DataError, match=f"line {line}: .*{message}"):
         read_characters(save(text))
+
+
+def test_a_word_processors_quotes_are_no_symbols(save):
+    block = "dimensions ntax=2 nchar=1; format symbols=\u201c0 1\u201d; matrix A 0 B 1;"
+    assert read_characters(save(f"#NEXUS begin data; {block} end;")).states == ("0", "1")
+
+
+def test_phylip_polymorphisms_and_area_names(save, rows_of):
+    data = read_characters(save("3\t2 (Kauai Oahu)\nA\t0P\nB\t11\nC\tB0\n"))
+    assert data.names == ("Kauai", "Oahu")
+    assert rows_of(data) == {"A": "0 0&1", "B": "1 1", "C": "0&1 0"}
+
+
+def test_free_text_may_follow_the_end_of_a_tnt_file(save, rows_of):
+    data = read_characters(save("xread 1 2\nA 0\nB 1\n;\nproc /;\nScored in 2019\n"))
+    assert rows_of(data) == {"A": "0", "B": "1"}

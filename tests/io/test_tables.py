@@ -58,7 +58,17 @@ SAVINGS = {
     "R row numbers": "".join(f"{n or ''},{line}\n" for n, line in enumerate(CLEAN.splitlines())),
     "R write.table": '"diet" "parity" "mass"\n'
     + each_line(lambda line: " ".join(f'"{c}"' if c else "NA" for c in line.split(",")), BODY),
+    "R row numbers saved twice": "".join(
+        f"{n or 'X'},{line}\n" for n, line in enumerate(CLEAN.splitlines())
+    ),
+    "joined files with byte-order marks": 2 * CLEAN.encode("utf-8-sig"),
+    "invisible marks": CLEAN.replace("fruit,", "fruit\N{ZERO WIDTH SPACE},") + "\x1a",
+    "title in brackets": "(Table 1)\n" + CLEAN,
+    "genus and epithet": "Genus,Species,diet,parity,mass\n" + BODY.replace(" ", ","),
     "xlsx": workbook(ROWS),
+    "xlsx styled to its last cell": workbook(
+        ROWS, lambda sheet: setattr(sheet["XFD1048576"], "number_format", "0.0")
+    ),
     "xlsx with a merged title": workbook([["Apes"], [], *ROWS], lambda s: s.merge_cells("A1:D1")),
     "xlsx with merged cells": workbook(ROWS, lambda sheet: sheet.merge_cells("C4:C5")),
     "xlsx with notes": workbook(ROWS, lambda s: s.parent.create_sheet("Notes", 0).append(["Hi"])),
@@ -110,6 +120,54 @@ def test_a_title_as_wide_as_the_table_needs_header_line(save):
     assert read_characters(path, header_line=3).states == ("fruit", "meat")
 
 
+APES = "Pan paniscus,fruit\nPongo abelii,fruit\nGorilla gorilla,leaves\n"
+
+
+@pytest.mark.parametrize(
+    ("top", "header_line"),
+    [
+        ("Diet of apes, 2024 survey\nanimal,diet\n", 2),
+        ("Table S1,Diets\nanimal,diet\n", 2),
+        ("Apes, diets\nAnimal,Diet\n", 2),
+        ("Species, and their diets\nspecies,diet\n", 2),
+        ("animal,diet\n(name),(type)\n", 2),
+        ("Homo sapiens,meat\n", 0),
+        ("Homo,{01}\n", 0),
+        ("Homo,0|1\n", 0),
+    ],
+)
+def test_a_doubtful_first_row_is_never_taken_for_the_header(top, header_line, save):
+    with pytest.raises(DataError, match=r"line 1: .*header_line="):
+        read_characters(path := save(top + APES))
+    assert len(read_characters(path, header_line=header_line).taxa) == 3 + (header_line == 0)
+
+
+@pytest.mark.parametrize("heading", ["Host plant", "Bird species", "Common_names", "animal"])
+def test_a_heading_of_two_words_is_no_species(heading, save):
+    assert read_characters(save(f"{heading},diet\n{APES}")).names == ("diet",)
+
+
+@pytest.mark.parametrize("header", ["name,species", "Family,Latin name"])
+def test_the_column_of_species_wins(header, save):
+    assert read_characters(save(f"{header},x\na,Homo,0\nb,Pan,1\n")).taxa == ("Homo", "Pan")
+
+
+@pytest.mark.parametrize("spelling", ["semi aquatic", "Semiaquatic", "semi-aquatic*"])
+def test_spellings_of_one_state_are_refused_or_merged(spelling, save, rows_of):
+    path = save(f"species,x\nA,semi-aquatic\nB,{spelling}\nC,land\n")
+    with pytest.raises(DataError, match=r"line 3: .*states=\['land', 'semi-aquatic'\]"):
+        read_characters(path)
+    assert rows_of(read_characters(path, states=["land", "semi-aquatic"]))["B"] == "semi-aquatic"
+
+
+def test_a_code_for_missing_is_no_measurement(save):
+    path = save("species,x\nA,1.5\nB,-999.00\n")
+    with pytest.raises(DataError, match=r"line 3: .*missing=\['-999.00'\]"):
+        read_traits(path)
+    assert read_traits(path, missing="-999.00")["x"].isna().tolist() == [False, True]
+    assert read_traits(save("species,x\nA,-1200\nB,-999\n"))["x"].tolist() == [-1200, -999]
+
+
 def test_a_first_row_that_may_be_data_needs_header_line(save):
     path = save("animal,2019\nA,1.5\nB,2.5\n")
     with pytest.raises(DataError, match=r"header_line=1 if .* header_line=0"):
@@ -126,6 +184,8 @@ def test_a_first_row_that_may_be_data_needs_header_line(save):
         ("species;x\nA;1.234\nB;2.345,5", [1234, 2345.5]),
         ("species;x;y\nA;1.234;0,5\nB;2.345;1", [1234, 2345]),
         ("species;x;y\nA;1.5;0,5\nB;2.345;1", [1.5, 2.345]),
+        ("species x\nA 1,5\nB 2,5", [1.5, 2.5]),
+        ('"x"\n"A" 1,5\n"B" 2,5', [1.5, 2.5]),
         ("species;x\nA;1 234\nB;\N{MINUS SIGN}2,5E+01", [1234, -25]),
     ],
 )
@@ -164,6 +224,14 @@ def test_keywords(save, rows_of):
         (read_characters, "species,x\nA,egg\nB,egg\nC,Egg\n", 4, "letter case"),
         (read_characters, 'species,x\nA,0\n"B,1\nC,0\n', 3, "quotes in this row"),
         (read_characters, "species,x,x\nA,0,1\n", 1, "Several columns are headed 'x'"),
+        (read_characters, "species,x\nA,0\nB,1\nC,-999\n", 4, r"missing=\['-999'\]"),
+        (read_characters, "species,x\nA,egg\nB,#REF!\n", 3, "may or may not be a state"),
+        (read_characters, "species,x\nA,egg\nB,Not_known\n", 3, "may or may not be a state"),
+        (read_characters, "species,x\nA,1\nB,2\nC,1/2/2024\n", 4, "is a date"),
+        (read_characters, "{\\rtf1\\ansi\nspecies,x\\\nA,0\\\nB,1}", 1, "rich text"),
+        (read_characters, "version https://git-lfs\noid sha256:0\nsize 1\n", 1, "LFS pointer"),
+        (read_characters, "<!DOCTYPE html>\n<a,b>\n<c,d>\n", 1, "web page"),
+        (read_characters, b"\xd0\xcf\x11\xe0\0\0", 1, r"such as \.xls"),
         (read_characters, "species,x\n", 1, "no rows"),
         (read_characters, "species\nA\nB\n", 1, "delimiter="),
         (read_traits, "species,x\nA,1.5\nB,<2\nC,3\n", 3, "'B' has '<2', which is not a number"),

@@ -1,5 +1,6 @@
 import gzip
 
+import numpy as np
 import pytest
 
 from phylo_ppl.data import DataError, Tree
@@ -129,3 +130,21 @@ def test_rooted_overrides_the_file(save):
 def test_errors_give_the_file_and_line(text, line, message, save):
     with pytest.raises(DataError, match=rf"bad\.tre, line {line}: .*{message}"):
         read_trees(save(text, "bad.tre"))
+
+
+def test_paml_notes_after_the_tree(save):
+    assert read_tree(save("3 1\n((A,B)'>.06<.08',C);\n\n//end of file\nNotes\n")).num_tips == 3
+
+
+def test_a_log_may_be_named_as_a_table(save):
+    assert read_tree(save("Iteration\tpsi\n0\t(A:1,B:1);\n", "log.tsv")).num_tips == 2
+
+
+def test_numpy_integers_choose_trees(save):
+    path, one = save("(A:1,B:1);(A:2,B:2);"), np.int64(1)
+    assert read_trees(path, burnin=one, thin=one) == [read_tree(path, index=one)]
+
+
+def test_decimal_commas_are_named_as_a_cause(save):
+    with pytest.raises(DataError, match="decimal commas"):
+        read_tree(save("(A:1,5,B:1,25);"))
