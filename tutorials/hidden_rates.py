@@ -161,8 +161,7 @@ pp.plot_maps(maps, hidden="sum", clades=clades, time_axis="Age (Ma)")
 # parameter. RevBayes finds on average 1.8 gains of solitary life and 7.6 losses.
 
 # %%
-changes = maps.changes(hidden="sum")
-print(changes.mean(["chain", "draw"]).to_pandas().round(1))
+print(az.summary(maps.transitions(hidden="sum"), kind="stats"))
 print(az.summary(maps.dwell_times(hidden="sum"), kind="stats"))
 pp.plot_changes(maps)
 

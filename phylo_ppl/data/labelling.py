@@ -3,9 +3,10 @@
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from phylo_ppl.data.arrays import Array
-from phylo_ppl.data.errors import check_choice
+from phylo_ppl.data.errors import DataError, check_choice, list_some
 from phylo_ppl.data.tree import Tree
 
 type Hidden = Literal["show", "sum"]
@@ -40,6 +41,25 @@ def node_coords(tree: Tree) -> dict[str, Any]:
     """Return the dimension `node`, whose labels are the tree's node indices, and its names."""
     names = np.array(tree.node_names, dtype=object)
     return {"node": np.arange(tree.num_nodes), "node_name": ("node", names)}
+
+
+def in_node_order(tree: Tree, values: Any, argument: str) -> np.ndarray:
+    """Return a user's values as an array. A Series is placed by its node indices or names."""
+    if isinstance(values, list | tuple) and np.ndim(values) == 1:
+        return pd.Series(values).to_numpy()  # NumPy would turn NaN among texts into "nan"
+    if not isinstance(values, pd.Series):
+        return np.asarray(values)
+    labels = values.index
+    is_numbered = labels.dtype.kind in "iu"
+    if is_numbered and labels.name != "node" and len(values) < tree.root:
+        return values.to_numpy()  # the rows of some table, which are not nodes
+    nodes = pd.RangeIndex(tree.num_nodes) if is_numbered else pd.Index(tree.node_names)
+    if len(stray := labels[~labels.isin(nodes) | labels.duplicated()]):
+        raise DataError(
+            f"The index of {argument} must hold node indices or tree.node_names, each at most "
+            f"once, but it has {list_some(list(map(str, stray)))}."
+        )
+    return values.reindex(nodes).to_numpy()
 
 
 def shown_space(space: StateSpace, hidden: Hidden) -> StateSpace:

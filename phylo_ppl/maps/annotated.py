@@ -11,7 +11,7 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from phylo_ppl.data import DataError, Tree
-from phylo_ppl.data.labelling import Hidden
+from phylo_ppl.data.labelling import Hidden, in_node_order
 from phylo_ppl.data.newick import format_newick
 from phylo_ppl.io.files import FilePath, write_text
 from phylo_ppl.maps.summaries import StochasticMaps
@@ -81,7 +81,7 @@ def write_annotated_tree(
 def _by_node(tree: Tree, name: str, values: Any) -> xr.DataArray:
     """Return the values with a first dimension over all the nodes."""
     if not isinstance(values, xr.DataArray):
-        array = np.asarray(values)
+        array = in_node_order(tree, values, f"the annotation {name!r}")
         values = xr.DataArray(array, dims=["node"] if array.ndim == 1 else None)
     if "node" in values.indexes and np.isin(values["node"], np.arange(tree.num_nodes)).all():
         values = values.reindex(node=np.arange(tree.num_nodes))

@@ -16,7 +16,7 @@ from phylo_ppl.data.nodes import NodeTable
 from phylo_ppl.io.files import FilePath, write_text
 from phylo_ppl.io.writers import wants_nexus
 from phylo_ppl.maps.legend import Legend, as_words
-from phylo_ppl.maps.summaries import StochasticMaps
+from phylo_ppl.maps.summaries import StochasticMaps, check_maps
 from phylo_ppl.maps.translated import tip_numbers, translated_nexus
 
 type Format = Literal["newick", "nexus"] | None
@@ -51,7 +51,7 @@ def write_simmap(
     progress_bar : bool
         Whether to show one if the work takes over two seconds.
     """
-    maps.require_one_character()
+    check_maps(maps)
     if num_maps is not None:
         check_count("num_maps", num_maps, 1)
     maps, size = maps.shown(hidden), min(num_maps or maps.num_maps, maps.num_maps)
@@ -81,7 +81,7 @@ def write_map_summary(
     num_slices : int
         As for `StochasticMaps.state_probabilities`.
     """
-    maps.require_one_character()
+    check_maps(maps)
     maps = maps.shown(hidden)
     segments = maps.state_probabilities(num_slices)
     shares = segments.values.reshape(segments.shape[-2:])

@@ -65,6 +65,25 @@ class StochasticMaps(Histories):
         counts = maps._tally_each((size, size), events.history, events.source, events.target)
         return maps._of_each_map("changes", counts, ["from_state", "to_state"])
 
+    def transitions(
+        self, *, hidden: Hidden = "show", clade: Clade = None, stem: bool = False
+    ) -> xr.DataArray:
+        """Count the changes in each map by `transition`, such as "no -> yes", for ArviZ.
+
+        These are the entries of `changes` without the kinds that no map has, such as the diagonal.
+        """
+        changes = self.changes(hidden=hidden, clade=clade, stem=stem).values
+        size, names = changes.shape[-1], np.array(self.shown(hidden).space.names, object)
+        changes = changes.reshape(-1, size, size)
+        source, target = np.nonzero(changes.any(0))
+        return self._of_each_map(
+            "changes", changes[:, source, target], ["transition"]
+        ).assign_coords(
+            transition=names[source] + " -> " + names[target],
+            from_state=("transition", names[source]),
+            to_state=("transition", names[target]),
+        )
+
     def dwell_times(
         self, *, hidden: Hidden = "show", clade: Clade = None, stem: bool = False
     ) -> xr.DataArray:
@@ -355,6 +374,16 @@ class StochasticMaps(Histories):
         shares = shares.reshape(*map(len, self.batch.values()), *shares.shape[1:])
         coords = self.batch | coords | self._state_coords(dimensions)
         return xr.DataArray(shares, coords, [*self.batch, *dimensions], name="probability")
+
+
+def check_maps(maps: object) -> None:
+    """Refuse anything but the maps of one character."""
+    if not isinstance(maps, StochasticMaps):
+        raise DataError(
+            f"The first argument must be the result of stochastic_maps or read_simmap, not "
+            f"{type(maps).__name__}."
+        )
+    maps.require_one_character()
 
 
 def _bin_edges(bins: int | Sequence[float], oldest: float) -> np.ndarray:

@@ -10,9 +10,10 @@ from matplotlib.axes import Axes
 from phylo_ppl.data.labelling import Hidden
 from phylo_ppl.maps import StochasticMaps
 from phylo_ppl.maps.clades import Clade
+from phylo_ppl.maps.summaries import check_maps
 from phylo_ppl.plots.axes import new_axes, style_chart
 from phylo_ppl.plots.colors import Colors, Palette
-from phylo_ppl.plots.inputs import check_maps, one_character
+from phylo_ppl.plots.inputs import one_character
 from phylo_ppl.plots.keys import add_legend
 from phylo_ppl.plots.text import FONT_SIZE, INK, PLAIN, widest
 
@@ -25,6 +26,7 @@ def plot_changes(
     *,
     hidden: Hidden = "sum",
     clade: Clade = None,
+    stem: bool = False,
     colors: Colors = None,
     ax: Axes | None = None,
 ) -> Axes:
@@ -36,13 +38,13 @@ def plot_changes(
     ----------
     maps : StochasticMaps
         Of one character.
-    hidden, clade
+    hidden, clade, stem
         As for `StochasticMaps.changes`.
     colors, ax
         As for `plot_pies`.
     """
     check_maps(maps)
-    changes = one_character(maps.changes(hidden=hidden, clade=clade))
+    changes = one_character(maps.changes(hidden=hidden, clade=clade, stem=stem))
     palette = Palette.of(maps.shown(hidden).space, colors)
     kinds, labels, note = _commonest(changes, _MOST_ROWS)
     if ax is None:
@@ -54,7 +56,7 @@ def plot_changes(
     counts = [changes.values[..., source, target].ravel() for source, target in kinds]
     # A rate that the data cannot bound gives a long tail, which must not squeeze out the rest.
     upper_quartile, extreme = np.quantile(counts, [0.75, 0.999], axis=1).max(1)
-    largest = int(np.clip(extreme, 1, 3 * upper_quartile + 10))
+    largest = int(np.clip(np.ceil(extreme), 1, 3 * upper_quartile + 10))
     step = 1 + largest // _MOST_BARS
     edges = np.arange(0, largest + step + 1, step) - 0.5
     for row, ((_, target), draws) in enumerate(zip(kinds, counts, strict=True)):
@@ -82,6 +84,7 @@ def plot_changes_through_time(
     per_lineage: bool = True,
     hidden: Hidden = "sum",
     clade: Clade = None,
+    stem: bool = False,
     colors: Colors = None,
     ax: Axes | None = None,
 ) -> Axes:
@@ -91,7 +94,7 @@ def plot_changes_through_time(
 
     Parameters
     ----------
-    maps, hidden, clade, colors, ax
+    maps, hidden, clade, stem, colors, ax
         As for `plot_changes`.
     bins : int or sequence of float
         As for `StochasticMaps.changes_through_time`.
@@ -100,7 +103,7 @@ def plot_changes_through_time(
         because there are more lineages.
     """
     check_maps(maps)
-    changes = one_character(maps.changes_through_time(bins, hidden=hidden, clade=clade))
+    changes = one_character(maps.changes_through_time(bins, hidden=hidden, clade=clade, stem=stem))
     palette = Palette.of(maps.shown(hidden).space, colors)
     kinds, labels, note = _commonest(changes, _MOST_CURVES)
     ax = ax or new_axes(400, 220, (58, 38, 14, 24))

@@ -7,12 +7,12 @@ from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LinearSegmentedColormap, ListedColormap, Normalize
 
-from phylo_ppl.data.errors import unknown_name
+from phylo_ppl.data.errors import DataError, unknown_name
 from phylo_ppl.data.labelling import Hidden, StateSpace
 from phylo_ppl.maps import StochasticMaps
+from phylo_ppl.maps.summaries import check_maps
 from phylo_ppl.plots.canvas import Canvas, TreeOptions
 from phylo_ppl.plots.colors import UNCERTAIN, Colors, Palette
-from phylo_ppl.plots.inputs import check_maps
 from phylo_ppl.plots.keys import color_bar_key, state_key
 
 # Finer slices than these cannot be told apart on a page.
@@ -57,6 +57,7 @@ def plot_maps(
     maps: StochasticMaps,
     *,
     state: str | None = None,
+    rate_class: str | None = None,
     hidden: Hidden = "show",
     colors: Colors = None,
     **options: Unpack[TreeOptions],
@@ -71,7 +72,9 @@ def plot_maps(
     maps : StochasticMaps
         Of one character.
     state : str, optional
-        Show only the probability of this state, such as "yes" or "yes (fast)", or hidden class.
+        Show only the probability of this state, such as "yes" or "yes (fast)".
+    rate_class : str, optional
+        Show only the probability of this hidden class, such as "fast".
     hidden, colors, **options
         As for `plot_pies`.
     """
@@ -80,12 +83,12 @@ def plot_maps(
     palette, names = Palette.of(maps.space, colors), maps.space.names
     segments = maps.state_probabilities(_num_slices(maps))
     probabilities = segments.values.reshape(segments.shape[-2:])
-    if state is not None:
-        members = _members(maps.space, str(state))
+    if state is not None or rate_class is not None:
+        members, name = _members(maps.space, state, rate_class)
         is_one_hue = len(set(np.flatnonzero(members) % len(maps.space.observed))) == 1
         ends = [(0.82, 0.82, 0.82), palette.rgb[members][-1] if is_one_hue else "#5e1a78"]
         scale = ScalarMappable(Normalize(0, 1), LinearSegmentedColormap.from_list("", ends))
-        key = color_bar_key(scale, f"Probability of {state}", {0: "0", 0.5: "0.5", 1: "1"})
+        key = color_bar_key(scale, f"Probability of {name}", {0: "0", 0.5: "0.5", 1: "1"})
         painted = scale.to_rgba(probabilities[:, members].sum(1))
     elif len(names) == 2:
         second = np.linspace(0, 1, 256)
@@ -108,15 +111,25 @@ def _num_slices(maps: StochasticMaps) -> int:
     return int(np.clip(affordable, _FEWEST_SLICES, _MOST_SLICES))
 
 
-def _members(space: StateSpace, name: str) -> np.ndarray:
-    """Mark the states of the chain that have a name, an observed state or a class."""
-    labels = [np.asarray(space.names), np.tile(space.observed, len(space.classes))]
-    if len(space.classes) > 1:
-        labels.append(np.repeat(space.classes, len(space.observed)))
-    for label in labels:
-        if name in label:
-            return label == name
-    raise unknown_name("state or class", name, list(dict.fromkeys(np.concatenate(labels).tolist())))
+def _members(
+    space: StateSpace, state: str | None, rate_class: str | None
+) -> tuple[np.ndarray, str]:
+    """Mark the states of the chain that are meant, and name them."""
+    if rate_class is not None:
+        if state is not None:
+            raise DataError("Give state= or rate_class=. For both, write state='yes (fast)'.")
+        if len(space.classes) == 1:
+            raise DataError("rate_class= needs maps with hidden classes, and hidden='show'.")
+        if rate_class not in space.classes:
+            raise unknown_name("class", rate_class, space.classes)
+        return np.repeat(space.classes, len(space.observed)) == rate_class, f"class {rate_class}"
+    name = str(state)
+    for labels in (np.asarray(space.names), np.tile(space.observed, len(space.classes))):
+        if name in labels:
+            return labels == name, name
+    if name in space.classes:
+        raise DataError(f"{name!r} is a hidden class. Ask for it with rate_class={name!r}.")
+    raise unknown_name("state", name, list(dict.fromkeys([*space.observed, *space.names])))
 
 
 def _paint(

@@ -6,8 +6,7 @@ import numpy as np
 import xarray as xr
 
 from phylo_ppl.data import DataError, Tree
-from phylo_ppl.data.labelling import StateSpace
-from phylo_ppl.maps import StochasticMaps
+from phylo_ppl.data.labelling import StateSpace, in_node_order
 
 
 def check_tree(tree: object) -> None:
@@ -17,16 +16,6 @@ def check_tree(tree: object) -> None:
             f"The first argument must be a Tree, not {type(tree).__name__}. A fit's tree is "
             "phylo_ppl.inputs_of(idata)[0]."
         )
-
-
-def check_maps(maps: object) -> None:
-    """Refuse anything but the maps of one character."""
-    if not isinstance(maps, StochasticMaps):
-        raise DataError(
-            f"The first argument must be the result of stochastic_maps or read_simmap, not "
-            f"{type(maps).__name__}."
-        )
-    maps.require_one_character()
 
 
 def per_node(tree: Tree, values: Any, argument: str) -> np.ndarray:
@@ -43,7 +32,7 @@ def per_node(tree: Tree, values: Any, argument: str) -> np.ndarray:
             if values.indexes["node"].max() > tree.root:
                 raise DataError(f"{argument} is for a tree with more nodes than this one.")
             values = values.reindex(node=np.arange(tree.num_nodes))
-    array = np.asarray(values)
+    array = in_node_order(tree, values, argument)
     array = array.astype(float) if array.dtype.kind in "iuf" else array
     if array.shape == (tree.num_nodes - 1,):
         array = np.append(array, np.nan if array.dtype.kind == "f" else array[-1])

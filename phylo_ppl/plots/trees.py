@@ -3,6 +3,7 @@
 from typing import Any, Unpack
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
@@ -11,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from phylo_ppl.data import DataError, Tree
 from phylo_ppl.plots.canvas import Canvas, TreeOptions
-from phylo_ppl.plots.colors import Colors, Palette, color_scale
+from phylo_ppl.plots.colors import UNCERTAIN, Colors, Palette, color_scale
 from phylo_ppl.plots.inputs import check_tree, per_node, plain_space
 from phylo_ppl.plots.keys import Key, color_bar_key, size_key, state_key
 from phylo_ppl.plots.text import INK
@@ -41,7 +42,7 @@ def plot_tree(
     Parameters
     ----------
     tree : Tree
-    values : array or xarray.DataArray, optional
+    values : array, pandas.Series or xarray.DataArray, optional
         A number or a category for each node, which colours the branch above it. The root's may be
         left out, and NaN is grey. Draws, along `chain` and `draw`, are averaged.
     label : str, optional
@@ -97,9 +98,13 @@ def plot_tree(
         painted = scale.to_rgba(array)
         keys.append(color_bar_key(scale, title, None))
     else:
-        categories, codes = np.unique(array.astype(str), return_inverse=True)
+        is_known = ~pd.isna(array)
+        categories, codes = np.unique(array[is_known].astype(str), return_inverse=True)
+        if not len(categories):
+            raise DataError("There is no value to colour the tree by.")
         palette = Palette.of(plain_space(categories.tolist()), colors)
-        painted = palette.rgb[codes]
+        painted = np.tile(UNCERTAIN, (tree.num_nodes, 1))
+        painted[is_known] = palette.rgb[codes]
         keys.append(state_key(palette, title or None))
     if marks is not None:
         areas = {f"{value:g}": value * _MARK_AREA for value in (0.1, 0.5, 1)}

@@ -1,14 +1,16 @@
 """The sections for a model with a `PhyloCTMC` site: rates, ancestral states and maps."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
-from itertools import permutations
+from itertools import islice, product
 from typing import Any
 
 import pandas as pd
+import xarray as xr
 
 from phylo_ppl import plots
 from phylo_ppl.analyses import rate_matrix
+from phylo_ppl.data.errors import list_some
 from phylo_ppl.maps import StochasticMaps, write_annotated_tree, write_map_summary, write_simmap
 from phylo_ppl.report.blocks import Block, File, Heading, Picture, Table, Text
 from phylo_ppl.report.run import Run, summarize
@@ -17,11 +19,21 @@ _MOST_CHARACTERS = 4
 _MOST_MAPS_AS_TREES = 100
 
 
+def several_sites(run: Run) -> Iterator[Block]:
+    """Say why a model with several `PhyloCTMC` sites has none of the sections below."""
+    if len(run.chain_sites) > 1:
+        yield Heading("Ancestral states")
+        yield Text(
+            f"The model has several traits on the tree: {list_some(run.chain_sites)}. For the "
+            "results of each, call ancestral_states or stochastic_maps on fit.nc with site=."
+        )
+
+
 def rates(run: Run) -> Iterator[Block]:
     """The rate matrix."""
     yield Heading("Rates of change")
     matrices = rate_matrix(run.model, run.idata)
-    for suffix, chosen in _characters(matrices.coords.get("character")):
+    for suffix, chosen in _characters(_batch(matrices)):
         yield Picture(
             f"rates{suffix}",
             plots.plot_rates(matrices.sel(chosen)),
@@ -35,12 +47,12 @@ def ancestors(run: Run) -> Iterator[Block]:
     yield Heading("Ancestral states")
     caption = "The probability of each state at each node."
     yield Table("ancestral_states", run.states, caption, file_only=True)
-    if run.states.sizes.get("character", 1) > _MOST_CHARACTERS:
+    if run.states.size // (run.tree.num_nodes * run.states.sizes["state"]) > _MOST_CHARACTERS:
         yield Text(
             f"Pictures and maps are shown for the first {_MOST_CHARACTERS} characters. "
             "tables/ancestral_states.csv and fit.nc hold all of them."
         )
-    for suffix, chosen in _characters(run.states.coords.get("character")):
+    for suffix, chosen in _characters(_batch(run.states)):
         states, about = run.states.sel(chosen), _about(chosen)
         root = {"state": states["state"].values, "probability": states.values[run.tree.root]}
         yield Table(f"root_state{suffix}", pd.DataFrame(root), f"{about}The state of the root.")
@@ -66,7 +78,7 @@ def histories(run: Run) -> Iterator[Block]:
         f"These are summaries of {run.maps.num_maps:,} stochastic maps: whole histories of the "
         "trait, each drawn with the rates of one posterior draw."
     )
-    for suffix, chosen in _characters(run.maps.batch.get("character")):
+    for suffix, chosen in _characters(run.maps.batch):
         maps, about = run.maps.sel(**chosen), _about(chosen)
         yield from _map_pictures(run, maps, suffix, about)
         yield from _map_tables(maps, suffix, about)
@@ -93,7 +105,7 @@ def _map_pictures(run: Run, maps: StochasticMaps, suffix: str, about: str) -> It
         last = maps.space.classes[-1]
         yield Picture(
             f"rate_classes{suffix}",
-            plots.plot_maps(maps, state=last, **run.tree_options),
+            plots.plot_maps(maps, rate_class=last, **run.tree_options),
             f"{about}The probability of the hidden class “{last}” along the branches.",
         )
     yield Picture(
@@ -110,12 +122,9 @@ def _map_pictures(run: Run, maps: StochasticMaps, suffix: str, about: str) -> It
 
 def _map_tables(maps: StochasticMaps, suffix: str, about: str) -> Iterator[Block]:
     observed = maps.shown("sum")
-    changes, times = observed.changes().values, maps.dwell_times().values
-    counts = {
-        (start, end): changes[..., i, j]
-        for (i, start), (j, end) in permutations(enumerate(observed.space.names), 2)
-        if changes[..., i, j].any()
-    }
+    changes, times = observed.transitions(), maps.dwell_times().values
+    pairs = zip(changes["from_state"].values, changes["to_state"].values, strict=True)
+    counts = {pair: changes.values[..., i] for i, pair in enumerate(pairs)}
     yield Table(
         f"changes{suffix}",
         summarize({" → ".join(pair): draws for pair, draws in counts.items()}, "change"),
@@ -141,13 +150,19 @@ def _map_tables(maps: StochasticMaps, suffix: str, about: str) -> Iterator[Block
     )
 
 
-def _characters(names: Any) -> list[tuple[str, dict[str, Any]]]:
+def _batch(result: xr.DataArray) -> dict[str, list[Any]]:
+    """Return the characters of a result, and any plates around them."""
+    names = [name for name in map(str, result.dims) if name.startswith(("character", "batch_"))]
+    return {name: result[name].values.tolist() for name in names}
+
+
+def _characters(batch: Mapping[str, list[Any]]) -> list[tuple[str, dict[str, Any]]]:
     """Return a suffix for file names and a selection, for each character that is shown."""
-    if names is None:
-        return [("", {})]
-    shown = list(getattr(names, "values", names))[:_MOST_CHARACTERS]
-    return [(f"_{number}", {"character": name}) for number, name in enumerate(shown, 1)]
+    shown = enumerate(islice(product(*batch.values()), _MOST_CHARACTERS), 1)
+    return [
+        (f"_{n}" if batch else "", dict(zip(batch, labels, strict=True))) for n, labels in shown
+    ]
 
 
 def _about(chosen: dict[str, Any]) -> str:
-    return f"Character {chosen['character']}. " if chosen else ""
+    return "".join(f"{name.capitalize()} {label}. " for name, label in chosen.items())

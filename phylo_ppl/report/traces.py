@@ -1,6 +1,5 @@
 """A sheet of trace plots."""
 
-import textwrap
 from collections.abc import Mapping
 
 import numpy as np
@@ -38,7 +37,8 @@ def draw_traces(parameters: Mapping[str, np.ndarray]) -> Figure:
         ax.yaxis.set_major_locator(MaxNLocator(3, integer=bool(is_log), steps=[1, 2, 5, 10]))
         ax.yaxis.set_major_formatter(FuncFormatter(_power_of_ten if is_log else _number))
         style_chart(ax, "", "")
-        title = textwrap.shorten(name, 42, placeholder="…")
+        # Long names differ at their end, which holds the states.
+        title = name if len(name) <= 42 else f"{name[:14]}…{name[-27:]}"
         ax.set_title(title, loc="left", y=1, pad=3, fontsize=FONT_SIZE, color=INK, **PLAIN)
 
         side = ax.inset_axes((1.01, 0, 0.2, 1))

@@ -25,6 +25,7 @@ FOR_EVERY_MODEL: tuple[Section, ...] = (
     overview.estimates,
     diversification.trait_effect,
     diversification.through_time,
+    discrete.several_sites,
 )
 FOR_DISCRETE_TRAITS: tuple[Section, ...] = (
     discrete.rates,

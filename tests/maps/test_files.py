@@ -202,3 +202,20 @@ def test_maps_are_saved_with_a_fit(make_maps, tmp_path, characters, vary_lengths
     assert pp.load(tmp_path / "fit.nc").posterior.to_dataset().equals(posterior)
     with pytest.raises(pp.DataError, match="holds no maps"):
         pp.load_maps(idata)
+
+
+def test_annotations_follow_their_labels_and_leave_gaps(tmp_path):
+    tree = pp.Tree.from_newick("(A:1,B:1);")
+    values = {"size": pd.Series({2: 0.3, 1: 0.2, 0: 0.1}), "diet": ["leaves", np.nan, None]}
+    pp.write_annotated_tree(tree, tmp_path / "tree.nex", values | {"mass": pd.Series({"B": 5.0})})
+    assert list(map(dict, pp.read_tree(tmp_path / "tree.nex").annotations)) == [
+        {"size": 0.1, "diet": "leaves"},
+        {"size": 0.2, "mass": 5},
+        {"size": 0.3},
+    ]
+
+
+@pytest.mark.parametrize("write", [pp.write_simmap, pp.write_map_summary])
+def test_only_maps_are_written_as_simmap(write, tmp_path):
+    with pytest.raises(pp.DataError, match="result of stochastic_maps"):
+        write(ODD_TREE, tmp_path / "maps.nex")

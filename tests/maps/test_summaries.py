@@ -174,12 +174,26 @@ def test_several_characters_are_summarised_as_each_alone(make_maps, vary_lengths
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # of counts that are always 0
+@pytest.mark.parametrize("characters", [None, ["size", "diet"]])
+def test_transitions_are_the_changes_that_occur(make_maps, characters):
+    maps = make_maps(characters=characters)
+    found, changes = (count(clade="B", stem=True) for count in (maps.transitions, maps.changes))
+    assert found.sum() == changes.sum()
+    assert 0 < found.sizes["transition"] < 12
+    for label in found["transition"].values:
+        source, target = label.split(" -> ")
+        expected = changes.sel(from_state=source, to_state=target)
+        np.testing.assert_array_equal(found.sel(transition=label), expected)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_arviz_takes_the_summaries(make_maps):
     import arviz as az
 
     maps = make_maps(num_maps=40)
-    for summary in (maps.dwell_times(), maps.changes(hidden="sum")):
+    for summary in (maps.dwell_times(), maps.transitions(hidden="sum")):
         table = az.summary(summary, round_to="none")
+        assert table.notna().all(axis=None)
         np.testing.assert_allclose(table["mean"], summary.mean(["chain", "draw"]).values.ravel())
 
 

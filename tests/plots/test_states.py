@@ -1,6 +1,7 @@
 """Plots of ancestral states, maps, changes and rates."""
 
 import io
+from dataclasses import replace
 from itertools import combinations
 
 import matplotlib.pyplot as plt
@@ -123,9 +124,13 @@ def test_the_density_follows_the_share_of_maps(maps, color_at):
     assert legend(pp.plot_maps(maps))[-1] == "uncertain"
 
 
-@pytest.mark.parametrize(("state", "share"), [("fast", 0.5), ("yes", 1.0), ("no (slow)", 0.0)])
-def test_the_density_of_one_state_or_class(maps, color_at, state, share):
-    ax = pp.plot_maps(maps, state=state)
+@pytest.mark.parametrize(
+    ("chosen", "share"),
+    [({"rate_class": "fast"}, 0.5), ({"state": "fast"}, 1.0), ({"state": "slow (slow)"}, 0.0)],
+)
+def test_the_density_of_one_state_or_class(maps, color_at, chosen, share):
+    alike = replace(maps, space=StateSpace(("slow", "fast"), ("slow", "fast")))
+    ax = pp.plot_maps(alike, **chosen)
     on_bar = color_at(ax.child_axes[0], (np.clip(share, 0.01, 0.99), 0.5))
     np.testing.assert_allclose(color_at(ax, (0.1, 2)), on_bar, atol=0.02)
 
@@ -209,7 +214,10 @@ def test_bad_input_is_explained(tree, maps):
         (lambda: pp.plot_pies(tree, states, colors=["red", "rde"]), "'rde' is not a colour"),
         (lambda: pp.plot_pies(tree, states, colors=["red"]), "list of 2 colours"),
         (lambda: pp.plot_maps(states), "result of stochastic_maps"),
-        (lambda: pp.plot_maps(maps, state="quick"), "no state or class named"),
+        (lambda: pp.plot_maps(maps, state="quick"), "no state named"),
+        (lambda: pp.plot_maps(maps, state="fast"), "rate_class='fast'"),
+        (lambda: pp.plot_maps(maps, rate_class="yes"), "no class named"),
+        (lambda: pp.plot_maps(maps, rate_class="slow", hidden="sum"), "hidden='show'"),
         (lambda: pp.plot_rates(states), "result of rate_matrix"),
     ]:
         with pytest.raises(pp.DataError, match=message):

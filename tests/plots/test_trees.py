@@ -4,6 +4,7 @@ from itertools import pairwise
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 from matplotlib import colormaps
@@ -192,3 +193,22 @@ def test_a_plot_stays_in_the_panel_that_it_is_given(tree):
 def test_bad_input_is_explained(tree, keywords, message):
     with pytest.raises(pp.DataError, match=message):
         pp.plot_tree(tree, **keywords)
+
+
+def test_a_series_is_placed_by_its_index(tree, part):
+    def colors(values):
+        return part(pp.plot_tree(tree, values), "branches").get_colors()
+
+    values = pd.Series([3.0, 1, 4, 1.5, 9, 2, 6])
+    for series in (values, values.set_axis(tree.node_names)):
+        np.testing.assert_array_equal(colors(series.sort_values()), colors(values.to_numpy()))
+    with pytest.raises(pp.DataError, match="but it has 'Z'"):
+        colors(pd.Series({"A": 1.0, "Z": 2.0}))
+    with pytest.raises(pp.DataError, match="one for each node"):
+        colors(values[:3])
+
+
+def test_a_missing_category_is_grey(tree, part):
+    ax = pp.plot_tree(tree, ["a", None, np.nan, "b", "a", "a", "a"])
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == ["a", "b"]
+    np.testing.assert_array_equal(part(ax, "branches").get_colors()[1:3, :3], [UNCERTAIN] * 2)

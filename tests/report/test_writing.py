@@ -12,6 +12,7 @@ from bs4 import BeautifulSoup
 import phylo_ppl as pp
 from phylo_ppl.inference.storage import input_groups
 from phylo_ppl.report import Caution, Heading, Table
+from phylo_ppl.report.traces import draw_traces
 
 plt.switch_backend("agg")
 
@@ -84,3 +85,35 @@ def test_each_of_several_characters_gets_its_own_files(tmp_path, num_maps):
         assert second.sel(state="y").values[:4].tolist() == [1, 1, 1, 0]
     else:
         assert not list(tmp_path.rglob("maps*"))
+
+
+TRAIT = pp.Characters.from_dict(dict(zip("ABCD", "xxyy", strict=True)))
+
+
+def test_a_site_under_two_plates_is_reported(tmp_path):
+    def plated(tree, data):
+        rate = numpyro.sample("rate", dist.Exponential(1.0))
+        tips = np.stack([np.eye(2)[[0, 0, 1, 1]], np.eye(2)[[1, 1, 1, 0]]])[:, None]
+        with numpyro.plate("genes", 2, dim=-2):
+            numpyro.sample("trait", pp.Mk(tree, rate, 2), obs=tips)
+
+    report = pp.write_report(plated, made_up_fit(RATES), tmp_path, num_maps=8, progress_bar=False)
+    assert not [caution for caution in report.cautions if "could not be made" in caution]
+    second = pp.read_simmap(tmp_path / "trees/maps_2.nex").node_states()
+    assert second.values[:4, 1].tolist() == [1, 1, 1, 0]
+
+
+def test_a_model_with_several_sites_says_where_its_ancestors_are(tmp_path):
+    def both(tree, data):
+        rate = numpyro.sample("rate", dist.Exponential(1.0))
+        for name in ("diet", "habit"):
+            numpyro.sample(name, pp.Mk(tree, rate, 2), obs=data.tips(tree))
+
+    report = pp.write_report(both, made_up_fit(RATES, TRAIT), tmp_path)
+    assert "several traits on the tree: 'diet'" in page(report).text
+
+
+def test_long_names_of_traces_stay_distinct():
+    names = [f"rate_median[obligate_carnivore_on_land -> {end}]" for end in ("omnivore", "grazer")]
+    figure = draw_traces(dict.fromkeys(names, RATES))
+    assert len({ax.get_title("left") for ax in figure.axes}) == 2
