@@ -35,7 +35,19 @@ class DataError(ValueError):
 
 
 class RowError(DataError):
-    """A fault in one row of a table, which says nothing about the other rows."""
+    """A fault in one row of a table, which says nothing about the other rows.
+
+    Attributes
+    ----------
+    taxa : dict
+        By line, the taxon of each row that has this same fault, where that is known.
+    """
+
+    def __init__(
+        self, message: str, line: int | None = None, taxa: dict[int, str] | None = None
+    ) -> None:
+        super().__init__(message, line)
+        self.taxa = taxa or {}
 
 
 class MatchError(DataError):

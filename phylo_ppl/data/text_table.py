@@ -27,10 +27,12 @@ class TextColumn:
     def error(self, text: str, problem: str) -> RowError:
         """Build an error about the first cell that holds `text`."""
         row = self.texts.index(text)
+        rows = zip(self.lines or (), self.taxa, self.texts, strict=False)
         return RowError(
             f"In column {excerpt(self.name)}, {excerpt(self.taxa[row])} has {excerpt(text)}, "
             + problem,
             self.lines[row] if self.lines else None,
+            {line: taxon for line, taxon, cell in rows if cell == text},
         )
 
     def take(self, rows: Sequence[int]) -> "TextColumn":

@@ -9,6 +9,7 @@ import numpy as np
 from phylo_ppl.data import Characters, Tree
 from phylo_ppl.data.errors import DataError, RowError, count, list_some
 from phylo_ppl.data.matching import pair_with_tree
+from phylo_ppl.data.names import fold_name
 from phylo_ppl.data.text_table import as_tuple, missing_marks
 from phylo_ppl.io.characters import characters_in, traits_in
 from phylo_ppl.io.files import FilePath, errors_in
@@ -86,14 +87,16 @@ def check_files(tree_path: FilePath, data_path: FilePath | None = None, **option
     if tree is not None:
         report.summaries.append(f"{tree_path}\n{tree!r}")
         _check_tree(report, tree)
-    parts = [] if data_path is None else _read_data_despite_faults(report, data_path, for_data)
+    if data_path is None:
+        return report
+    parts, broken = _read_data_despite_faults(report, data_path, for_data)
     for data in parts:
         is_discrete = isinstance(data, Characters)
         report.summaries.append(f"{data_path}\n{data if is_discrete else _summarize_traits(data)}")
         if is_discrete:
             _note_characters(report, data)
     if tree is not None and parts:
-        _check_names(report, tree, parts[0])
+        _check_names(report, tree, parts[0], broken)
     return report
 
 
@@ -110,24 +113,27 @@ def _read_tree_despite_faults(
     return None
 
 
-def _read_data_despite_faults(report: Report, path: FilePath, options: dict[str, Any]) -> list[Any]:
-    """Leave out one broken row after another."""
-    skipped = list(as_tuple(options.pop("skip_lines", ())))
+def _read_data_despite_faults(
+    report: Report, path: FilePath, options: dict[str, Any]
+) -> tuple[list[Any], set[str]]:
+    """Leave out one broken row after another; return what was read and those rows' taxa."""
+    skipped = set(as_tuple(options.pop("skip_lines", ())))
+    broken: set[str] = set()
     for _ in range(_MOST_BROKEN_ROWS):
         try:
             parts = _read_data(path, skip_lines=skipped, **options)
         except (DataError, OSError) as error:
             report.add_problem(error)
             if not isinstance(error, RowError) or error.line in skipped:
-                return []
-            skipped.append(error.line)
+                return [], broken
+            skipped.update([error.line, *error.taxa])
+            broken.update(map(fold_name, error.taxa.values()))
         else:
             if skipped:
-                lines = ", ".join(map(str, sorted(skipped)))
-                report.notes.append(f"Lines left out of the summary and of the matching: {lines}.")
-            return parts
+                report.notes.append(f"The summary leaves out {count(len(skipped), 'row')}.")
+            return parts, broken
     report.notes.append(f"The check of {path} stopped after {_MOST_BROKEN_ROWS} broken rows.")
-    return []
+    return [], broken
 
 
 def _read_data(
@@ -200,12 +206,15 @@ def _note_characters(report: Report, data: Characters) -> None:
             report.notes.append(f"{finding}: {count(len(names), 'character')}, {list_some(names)}.")
 
 
-def _check_names(report: Report, tree: Tree, data: Any) -> None:
+def _check_names(report: Report, tree: Tree, data: Any, broken: set[str]) -> None:
     try:
         pairing = pair_with_tree(tree, data)
     except DataError as error:
         report.add_problem(error)
         return
+    # A tip whose row is broken has been reported already, and its name is not at fault.
+    absent = [tip for tip in pairing.tips_without_data if fold_name(tip) not in broken]
+    pairing = replace(pairing, tips_without_data=absent)
     if not pairing.is_complete:
         report.add_problem(pairing.error())
     taxa = data.taxa if isinstance(data, Characters) else data.index

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Collection, Sequence
 
-from phylo_ppl.data.errors import excerpt
+from phylo_ppl.data.errors import DataError, excerpt
 from phylo_ppl.data.text_table import GAP_MARKS, MISSING_MARKS, TextColumn
 
 _MOST_INTEGER_STATES = 20
@@ -76,10 +76,11 @@ def find_decimal_marks(
         for text in () if mark else known_texts(column, missing):
             # Only among semicolons or decimal commas is 1.234 at all likely to mean 1234.
             if _is_number(text) and ("," in text or ("." in text and (used or delimiter == ";"))):
-                raise column.error(
+                problem = column.error(
                     text,
                     "whose mark may be for decimals or thousands. Pass decimal='.' or decimal=','.",
                 )
+                raise DataError(problem.message, problem.line)  # no fault of this one row
     return [mark or "." for mark in evident]
 
 

@@ -41,7 +41,8 @@ def read_delimited(text: str, delimiter: str | None) -> Sheet:
 
         sample = "\n".join(text[:_SAMPLE_CHARACTERS].split("\n")[:_SAMPLE_LINES])
         # Spaces and bars also occur inside cells, so they count only where nothing else does.
-        plain = _SPACED_CELL_WITH_COMMA.sub("0", sample)
+        comma_on_top = "," in sample.lstrip().partition("\n")[0]
+        plain = sample if comma_on_top else _SPACED_CELL_WITH_COMMA.sub("0", sample)
         candidates = [mark for mark in ",;\t" if mark in plain] or ["|", " "]
         dialect = clevercsv.Detector().detect(sample, candidates, method="consistency")
         delimiter = dialect.delimiter if dialect else None

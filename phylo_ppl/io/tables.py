@@ -75,6 +75,7 @@ def _square_up(header: Line, body: list[Line], delimiter: str) -> tuple[list[str
                 f"on line {header.number} has {len(names)}. Correct the row, or leave it out "
                 f"with skip_lines=[{number}]. If the header is elsewhere, pass header_line=.",
                 number,
+                {number: cells[0]},
             )
     columns = [(name, [line.cells[i] for line in body]) for i, name in enumerate(names)]
     used = [(name, cells) for name, cells in columns if name or any(cells)]

@@ -22,7 +22,17 @@ def test_every_problem_is_listed(save):
     for problem, part in zip(report.problems, expected, strict=True):
         assert part in problem
     assert "7 problems:" in str(report)
-    assert "Lines left out of the summary and of the matching: 5, 6, 7." in report.notes
+    assert "The summary leaves out 3 rows." in report.notes
+
+
+def test_one_fault_is_one_problem(save):
+    tree = save(TREE, "tree")
+    for table in [
+        "species,x\nHomo sapiens,unknown\nPan,unknown\nGorilla,egg\n",
+        "species,x\nHomo sapiens,0\nPan\nGorilla,1\n",
+        "species;x\nHomo sapiens;1,234\nPan;2,345\nGorilla;3,456\n",
+    ]:
+        assert len(check_files(tree, save(table, "table")).problems) == 1
 
 
 def test_options_reach_their_readers(save):

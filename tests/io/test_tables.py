@@ -96,6 +96,7 @@ def test_every_saving_gives_the_same_data(content, save, rows_of):
     [
         ("A\t0\nB\t1\nC\t0\n", "1"),
         ('"x"\n"A" 0\n"B" 1\n"C" 0\n', "x"),
+        ("animal x\nA 0\nB 1\nC {0,0}\n", "x"),
         (",x\nA,0\nB,1\nC,0\n", "x"),
         ("My title\nanimal,x\nA,0\nB,1\nC,0\n", "x"),
         ("Source:,Us\nanimal,x\nA,0\nB,1\nC,0\n", "x"),
@@ -200,6 +201,11 @@ def test_an_unclear_decimal_mark_needs_decimal(mark, save):
         read_traits(path)
     assert read_traits(path, decimal=mark)["x"].tolist() == [12, 1.234]
     assert read_traits(path, decimal=".,".replace(mark, ""))["x"].tolist() == [12, 1234]
+
+
+def test_a_number_that_ends_a_name_is_no_decimal(save):
+    data = read_characters(save("Strain 1,0\nStrain 2,1\n"), header_line=0)
+    assert data.taxa == ("Strain 1", "Strain 2")
 
 
 def test_keywords(save, rows_of):
