@@ -153,7 +153,7 @@ SAMPLED = {"oviparous": 0.47, "viviparous": 0.63}
 
 def show_bisse(clades, paper, options):
     model = pp.models.bisse(sampling_fraction=SAMPLED, clades=clades, split="rate")
-    draws = {"num_warmup": options.draws // 2, "num_samples": options.draws // 2}
+    draws = {"num_warmup": options.draws // 5, "num_samples": options.draws // 2}
     idata = pp.fit(model, TREE, PARITY, seed=1, log_likelihood=False, **draws)
     summary = az.summary(idata, kind="all_median", round_to="none")
     show("Rates per million years", summary)

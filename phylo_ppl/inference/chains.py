@@ -174,7 +174,9 @@ def start_chains(
             point = state.point._replace(position=jax.device_put(position))
             return _initialize(density, settings, arrays, point, _key(seed, 2, chain))
 
-        return state if given[chain] else laplace.near_mode(state_at, state, [seed, 3, chain])
+        if given[chain]:
+            return state
+        return laplace.near_mode(state_at, state, settings.num_warmup, [seed, 3, chain])
 
     states = [start(chain) for chain in range(len(given))]
     if density.is_costly and power is None and 0 < density.size <= _MOST_FOR_LAPLACE:

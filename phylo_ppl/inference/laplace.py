@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from numpyro.infer.hmc_util import HMCAdaptState
+from numpyro.infer.hmc_util import HMCAdaptState, build_adaptation_schedule
 
 from phylo_ppl.inference.kernel import State
 
@@ -20,7 +20,9 @@ _FLATTEST = 0.1
 _WORTH_IN_DRAWS = 100
 
 
-def near_mode(state_at: Callable[[np.ndarray], State], start: State, seed: Any) -> State:
+def near_mode(
+    state_at: Callable[[np.ndarray], State], start: State, num_warmup: int, seed: Any
+) -> State:
     """Climb from a chain's start, and draw a new one from the normal approximation there."""
     from scipy.optimize import minimize
 
@@ -42,11 +44,14 @@ def near_mode(state_at: Callable[[np.ndarray], State], start: State, seed: Any) 
     if not state.nuts.potential_energy < start.nuts.potential_energy + len(first):
         return start
     adapted = _with_mass(state.nuts.adapt_state, top.x, spread @ spread.T)
+    # The short windows' estimates are worse than this one, so the last window takes their time too.
+    last_window = max(len(build_adaptation_schedule(num_warmup)) - 2, 0)
+    adapted = adapted._replace(window_idx=adapted.window_idx + last_window)
     return state._replace(nuts=state.nuts._replace(adapt_state=adapted))
 
 
 def _with_mass(adaptation: HMCAdaptState, mean: np.ndarray, covariance: np.ndarray) -> Any:
-    """Set the mass matrix, and let it count as earlier draws in the first estimate of a new one."""
+    """Set the mass matrix, and let it count as earlier draws in the estimate of a new one."""
     if adaptation.inverse_mass_matrix.ndim == 1:
         covariance = np.diag(covariance)
         roots = covariance**-0.5, covariance**0.5

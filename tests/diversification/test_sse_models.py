@@ -83,7 +83,7 @@ def test_bad_options_are_named(options, message):
 
 def test_the_laplace_start_of_a_normal_posterior_has_its_covariance():
     covariance, mean = np.array([[1e-4, 0.009], [0.009, 1.0]]), np.array([3.0, -2.0])
-    adaptation = HMCAdaptState(1.0, np.eye(2), *[None] * 6)
+    adaptation = HMCAdaptState(1.0, np.eye(2), *[None] * 4, 0, None)
 
     def state_at(z):
         slope = np.linalg.solve(covariance, z - mean)
@@ -91,7 +91,7 @@ def test_the_laplace_start_of_a_normal_posterior_has_its_covariance():
         nuts = HMCState(**dict.fromkeys(HMCState._fields) | fields | {"adapt_state": adaptation})
         return State(nuts, {}, ())
 
-    nuts = near_mode(state_at, state_at(np.zeros(2)), 0).nuts
+    nuts = near_mode(state_at, state_at(np.zeros(2)), 1000, 0).nuts
     root = nuts.adapt_state.mass_matrix_sqrt
     np.testing.assert_allclose(nuts.adapt_state.inverse_mass_matrix, covariance, rtol=1e-6)
     np.testing.assert_allclose(root @ root.T @ covariance, np.eye(2), atol=1e-6)
