@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness import in_new_process, measure, peak_megabytes, run_r, seconds_a_call
+from harness import in_new_process, measure, peak_megabytes, run_r, seconds_a_call, seconds_in_loop
 
 PHYLOLM = """
 library(phylolm)
@@ -57,6 +57,7 @@ def ours(num_tips, folder):
         "cold likelihood": measure(compiled, *arguments).cpu,
         "value": float(compiled(*arguments)),
         "likelihood": seconds_a_call(compiled, *arguments),
+        "in loop": seconds_in_loop(likelihood, *arguments),
         "gradient": seconds_a_call(jax.jit(jax.value_and_grad(likelihood)), *arguments),
         "megabytes": peak_megabytes(),
     }
@@ -76,6 +77,8 @@ def main():
                 f"{peer[work] / own[work]:5.1f}x; cold {own[f'cold {work}']:.2f} s; "
                 f"log-likelihood {own[result]:.5f}, phylolm {peer[result]:.5f}"
             )
+        ratio = peer["likelihood"] / own["in loop"]
+        print(f"  likelihood in a compiled loop {own['in loop'] * 1e3:.3f} ms: {ratio:.1f}x")
         print(f"  likelihood and gradient {own['gradient'] * 1e3:.3f} ms")
 
 
