@@ -1,7 +1,7 @@
 """Check the threshold model against phytools' ancThresh, or time it on the squamates.
 
     uv run python benchmarks/threshold.py phytools
-    uv run python benchmarks/threshold.py squamates [brownian | lambda | ou]
+    uv run python benchmarks/threshold.py squamates [brownian | lambda | ou] [warm-up] [draws]
 
 Our times include compilation, from an empty cache.
 """
@@ -64,11 +64,12 @@ def beside_phytools():
             )
 
 
-def on_squamates(liability="brownian"):
+def on_squamates(liability="brownian", num_warmup=1000, num_samples=1000):
     tree = pp.read_tree(pp.datasets.path("squamates/pyron_Scaledtree.tre"))
     parity = pp.read_characters(pp.datasets.path("squamates/PyronParityData.csv"))
     model, inputs = pp.models.threshold(liability), pp.match(tree, parity, "prune")
-    cost = measure(pp.fit, model, *inputs, seed=1, progress_bar=False)
+    sizes = {"num_warmup": int(num_warmup), "num_samples": int(num_samples)}
+    cost = measure(pp.fit, model, *inputs, **sizes, seed=1, progress_bar=False)
     print(f"{cost.wall:.0f} s, {cost.cpu:.0f} CPU s, peak memory {peak_megabytes():.0f} MB")
     print(az.summary(cost.result, var_names="~trait_position", round_to=4).to_string())
     print(f"{int(cost.result.sample_stats['diverging'].sum())} divergent transitions")
