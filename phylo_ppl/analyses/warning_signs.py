@@ -23,6 +23,9 @@ _REMEDY = (
     "A model with one rate for the whole tree can give this falsely when clades differ in rate. "
     "Compare a hidden-rates or local-clock model, and see root_sensitivity."
 )
+_REMEDY_WITH_CLASSES = (
+    "Compare a model with more classes or a local clock, and see root_sensitivity."
+)
 
 
 def warning_signs(
@@ -39,7 +42,9 @@ def warning_signs(
     The signs are a root state that few tips have (probability over 0.7, but under a quarter of
     the tips and half an even share), and a history far from parsimony (over 5% of the ancestors
     confidently in a state that no shortest history gives them, or over twice the fewest changes).
-    Neither proves the history wrong. The arguments are those of `ancestral_states`.
+    The last is no sign with hidden classes, since a fast one is meant to hold changes that
+    parsimony misses. Neither proves the history wrong. The arguments are those of
+    `ancestral_states`.
     """
     posterior = ChainPosterior.find(model, idata, tree, data, site, 1)
     tree, names = posterior.problem.tree, posterior.space.observed
@@ -52,20 +57,22 @@ def warning_signs(
     totals = changes.sum(["from_state", "to_state"]).mean(["chain", "draw"]).values.ravel()
     labels = np.resize(posterior.batch.get("character", [""]), len(tips))
 
-    signs, num_characters = [], 0
+    signs, num_characters, has_classes = [], 0, len(posterior.space.classes) > 1
     for label, rows, probabilities, total in zip(
         labels, tips, states.reshape(len(tips), tree.num_nodes, -1), totals, strict=True
     ):
         shortest = parsimony(tree, Characters.from_tips(tree, rows), costs="fitch")
         found = _rare_root(rows, probabilities[-1], names)
-        found += _far_from_parsimony(shortest, probabilities, tree.num_tips, total)
+        found += _far_from_parsimony(
+            shortest, probabilities, tree.num_tips, 0 if has_classes else total
+        )
         num_characters += bool(found)
         if found and num_characters <= _MOST_CHARACTERS:
             signs += [f"Character {label}: {sign}" if len(tips) > 1 else sign for sign in found]
     if num_characters > _MOST_CHARACTERS:
         signs.append(f"{num_characters} of the {len(tips)} characters show such signs.")
     if signs:
-        signs[-1] += f" {_REMEDY}"
+        signs[-1] += f" {_REMEDY_WITH_CLASSES if has_classes else _REMEDY}"
     return signs
 
 

@@ -53,7 +53,7 @@ def adequacy(run: Run) -> Iterator[Block]:
     signs = warning_signs(run.model, run.idata, progress_bar=run.progress_bar)
     yield from map(Caution, signs)
     if not signs:
-        yield Text("The root is in no rare state, and the history is not far from parsimony.")
+        yield Text("The root is in no rare state, and the ancestors are not far from parsimony's.")
     if any(chain.root_rule == "fitzjohn" for chain in filter(None, map(chain_of, _sites(run)))):
         yield Text("FitzJohn's root depends on the data, so no data can be simulated to check it.")
         return

@@ -98,6 +98,16 @@ def test_warning_signs():
     assert pp.warning_signs(pp.models.mk(), {"rate": [0.03, 0.03]}, TREE, data, **options) == []
 
 
+def test_many_changes_are_no_warning_sign_in_a_fast_class():
+    def model(tree, data):
+        rates = pp.rates.all_different([[0.01, 0.01], [50, 50]])
+        numpyro.sample("trait", pp.HiddenRates(tree, rates, 0.1), obs=data.tips(tree))
+
+    data, options = trait([0, 1, 0, 1], SMALL), {"progress_bar": False}
+    assert pp.expected_changes(model, {}, SMALL, data, hidden="sum").changes.sum() > 50
+    assert pp.warning_signs(model, {}, SMALL, data, **options) == []
+
+
 def test_root_sensitivity_replaces_the_root_of_any_model():
     def model(tree, data):
         matrix = pp.rates.irreversible(numpyro.sample("rate", dist.Exponential()))
