@@ -13,17 +13,38 @@ import phylo_ppl as pp
 
 FOLDER = Path(pp.datasets.__file__).with_name("example")
 STATES = np.array(["plain", "spotted"])
-SEED = 1
+SLOW, FAST, SWITCH, ROOT = 0.004, 0.2, 0.01, [1, 0, 0, 0]
 
-tree = pp.simulate_tree(0.12, 0.04, num_tips=100, age=50, seed=SEED)
-chain = pp.HiddenRates(
-    tree,
-    class_rates=pp.rates.all_different([[0.003, 0.002], [0.09, 0.06]]),
-    switch_rates=0.01,
-    root=[1, 0, 0, 0],
-)
-trait = STATES[np.argmax(chain.sample(jax.random.key(SEED)), axis=-1)]
-trait[np.random.default_rng(SEED).choice(tree.num_tips, 2, replace=False)] = "?"
+
+def chain(tree: pp.Tree, *classes: list[float], root: str | list[int] = "flat") -> pp.HiddenRates:
+    """Return a chain with the rates of gain and loss in each class."""
+    class_rates = pp.rates.all_different(np.array(classes))
+    return pp.HiddenRates(tree, class_rates=class_rates, switch_rates=SWITCH, root=root)
+
+
+def clearest(seed: int) -> tuple[float, pp.Tree, np.ndarray]:
+    """Simulate a tree, and return the trait on it that simpler accounts explain worst.
+
+    Most traits of 100 tips say little about hidden classes. One rate explains them about as well,
+    and so does a class that holds one state for good.
+    """
+    tree = pp.simulate_tree(0.3, 0.25, num_tips=100, age=50, seed=seed)
+    truth = chain(tree, [SLOW, SLOW], [FAST, FAST], root=ROOT)
+    unveiled = pp.PhyloCTMC(tree, truth.rates, root=ROOT)
+    draws = np.asarray(unveiled.sample(jax.random.key(seed), (1000,)))
+    tips = draws[..., :2] + draws[..., 2:]
+    rivals = [
+        chain(tree, [rate, rate], other).log_prob(tips)
+        for rate in (0.03, 0.1, 0.3)
+        for other in ([rate, rate], [rate, 20], [20, rate])
+    ]
+    lead = np.asarray(truth.log_prob(tips)) - np.max(rivals, axis=0)
+    return lead.max(), tree, STATES[tips[lead.argmax()].argmax(-1)]
+
+
+lead, tree, trait = max(map(clearest, range(20)), key=lambda found: found[0])
+print(f"The true model leads by {lead:.1f} in log-likelihood.")
+trait[np.random.default_rng(1).choice(tree.num_tips, 2, replace=False)] = "?"
 
 note = "[Simulated by phylo_ppl: these are not real species.]"
 (FOLDER / "tree.nwk").write_text(f"{note}\n{tree.to_newick()}\n")

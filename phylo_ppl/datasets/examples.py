@@ -19,7 +19,11 @@ _PRIMATE_STATES = {
 
 
 def simulated() -> tuple[Tree, Characters]:
-    """Return a small tree and a binary trait, both simulated. They need no download."""
+    """Return a small tree and a binary trait, both simulated. They need no download.
+
+    The trait changes at a rate of 0.004 in a slow hidden class, and of 0.2 in a fast one. It was
+    picked from many simulations for showing its classes clearly, which few traits this small do.
+    """
     folder = Path(__file__).with_name("example")
     return match(read_tree(folder / "tree.nwk"), read_characters(folder / "trait.csv"))
 

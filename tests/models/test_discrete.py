@@ -46,9 +46,11 @@ def test_the_written_out_model_is_the_ready_made_one():
     assert float(written) == pytest.approx(float(ready), rel=1e-12)
 
 
-def test_a_default_fit_of_the_example_converges():
+def test_a_default_fit_of_the_example_converges_and_tells_the_classes_apart():
     idata = pp.fit(pp.models.hidden_rates(), TREE, TRAIT, seed=1, progress_bar=False)
     assert pp.convergence_problems(idata) == []
+    slow, fast = idata["posterior"]["rate_gain"].transpose("rate_class", ...)
+    assert slow.quantile(0.975) < fast.quantile(0.025)
 
 
 def test_a_declared_state_that_no_tip_has_stays_in_the_model():
