@@ -51,7 +51,8 @@ HISSE = (
 def castor(tree, tips, parameters):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "tree.nwk"
-        path.write_text(tree.make_ultrametric().to_newick(comments=[""] * tree.num_nodes))
+        newick = tree.make_ultrametric().to_newick()
+        path.write_text(newick[newick.index("(") :])  # castor cannot read a leading [&R].
         named = dict(
             zip(["speciation", "extinction", "rates", "fraction"], parameters, strict=True)
         )

@@ -1,7 +1,7 @@
 """Many products of small matrices in one native loop, and products over ranges of a sequence."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +33,8 @@ def _num_steps(plan: Plan) -> Array:
 def _placed(matrices: Array, start: int, length: int, fill: float) -> Array:
     """Copy matrices into a longer array, several times faster than a fused `pad` does."""
     rows = jnp.full((length, *matrices.shape[1:]), fill)
-    return lax.dynamic_update_slice(*lax.optimization_barrier((rows, matrices)), (start, 0, 0))
+    rows, matrices = lax.optimization_barrier((rows, matrices))
+    return lax.dynamic_update_slice(rows, matrices, (start, 0, 0))
 
 
 @one_at_a_time
@@ -75,9 +76,11 @@ def _products_and_residuals(matrices: Array, plan: Plan, count: int) -> tuple[Ar
     return rows[-count:], (rows, plan)
 
 
-last_products.defvjp(
-    _products_and_residuals, lambda _, saved, cotangents: (_backward(*saved, cotangents), None)
-)
+def _matrix_cotangents(count: int, saved: tuple[Array, Plan], cotangents: Array) -> tuple:
+    return _backward(*saved, cotangents), None
+
+
+last_products.defvjp(_products_and_residuals, _matrix_cotangents)
 
 
 class RangeTable(NamedTuple):
@@ -102,7 +105,7 @@ def range_table(length: int, first_product: int) -> RangeTable:
     position = np.zeros((levels + 1, length), np.int32)
     factors: list[tuple[int, int]] = []
 
-    def product(left: int, right: int) -> int:
+    def product(left: Any, right: Any) -> int:
         if not (left and right):
             return left or right
         factors.append((left, right))
