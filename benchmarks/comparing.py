@@ -27,8 +27,9 @@ tips <- matrix(tips, ncol = num_states, byrow = TRUE)[match(tree$tip.label, name
 """
 
 CASTOR = """
+library(castor)
 set.seed(1)
-spent <- system.time(fit <- castor::fit_mk(
+spent <- system.time(fit <- fit_mk(
     tree, Nstates = num_states, tip_priors = tips, rate_model = "ARD", root_prior = "flat",
     Ntrials = num_starts, Nthreads = 1, check_input = FALSE))
 report("seconds", sum(spent[1:2]))
@@ -132,7 +133,7 @@ if __name__ == "__main__":
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("part", choices=PARTS)
-    parser.add_argument("--starts", type=int, nargs="+", default=[1, 10])
+    parser.add_argument("--starts", type=int, nargs="+", default=[1, 3])
     parser.add_argument("--seeds", type=int, help="by default 5 for hidden, and 100 for coverage")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", pp.ConvergenceWarning)
