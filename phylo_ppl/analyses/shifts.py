@@ -14,10 +14,9 @@ from phylo_ppl.analyses.draws import Draws, latent_draws, problem_of
 from phylo_ppl.analyses.posterior import choose_among
 from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.labelling import node_coords
-from phylo_ppl.distributions import RateShifts
+from phylo_ppl.distributions import RateShifts, clocks
 from phylo_ppl.inference.batches import map_draws
 from phylo_ppl.inference.problem import ModelFunction, Problem, Trace, unwrap
-from phylo_ppl.inference.shifts.frame import Wiring
 from phylo_ppl.kernels.inheritance import shifted_rates
 
 
@@ -116,10 +115,11 @@ def shift_table(
     found, num_draws = _all_shifts(problem, idata, site)
     nodes = found["node"].to_numpy()
     shares = np.bincount(nodes, minlength=tree.num_nodes) / num_draws
+    # A branch, its siblings, its children and its parent.
+    most_nearby = 2 * np.bincount(tree.parent[:-1]).max() + 1
     rows, taken = [], np.zeros(tree.num_nodes, bool)
     for node in np.argsort(-shares, kind="stable").tolist():
-        # Five branches touch in a binary tree, so none further down could reach the bound.
-        if shares[node] == 0 or shares[node] < min_probability / 10:
+        if shares[node] == 0 or shares[node] * most_nearby < min_probability:
             break
         near = (tree.parent == node) | (tree.parent == tree.parent[node])
         near[tree.parent[node]] = True
@@ -162,13 +162,17 @@ def _all_shifts(problem: Problem, idata: Draws, site: str | None) -> tuple[pd.Da
 
     def read(trace: Trace) -> tuple:
         name = _choose(shift_sites(trace), site, "rate shifts")
-        return Wiring.find(name, trace), *latent_draws(idata, trace, None)
+        # If the model changes the shifts before it uses them, its first clock has to stand in.
+        own = [multiply for shifts, multiply in calls if shifts is trace[name]["value"]]
+        kinds = [*own, *(multiply for _, multiply in calls), False]
+        return name, kinds[0], *latent_draws(idata, trace, None)
 
-    wiring, values, draws = problem.inspect(read)
+    with clocks.calls_of_local() as calls:
+        name, multiply, values, draws = problem.inspect(read)
 
     def factors(trace: Trace, _: Array) -> Array:
-        parent, shifts = wiring.prior(trace).tree.parent, trace[wiring.site]["value"]
-        return shifts if wiring.multiply else shifts / shifted_rates(parent, shifts, False)[parent]
+        parent, shifts = unwrap(trace[name]["fn"])[0].tree.parent, trace[name]["value"]
+        return shifts if multiply else shifts / shifted_rates(parent, shifts, False)[parent]
 
     num_draws = len(draws["chain"]) * len(draws["draw"])
 

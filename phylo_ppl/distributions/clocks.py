@@ -4,7 +4,9 @@ Each function returns one rate for each node, that of the branch above it. Those
 `name` draw a site of that name, so they are called inside a model.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 
 import jax.numpy as jnp
@@ -22,6 +24,8 @@ from phylo_ppl.kernels.inheritance import path_sums, shifted_rates
 __all__ = ["autocorrelated", "by_clade", "local", "normalized", "shrinkage", "uncorrelated"]
 
 _LARGEST_LOG_STEP = 6.0
+
+_calls: ContextVar[list[tuple[Array, bool]] | None] = ContextVar("local_clocks", default=None)
 
 
 def normalized(tree: Tree, branch_rates: Array) -> Array:
@@ -43,8 +47,21 @@ def checked_shifts(tree: Tree, shifts: Array, values: bool = True) -> Array:
     return shifts
 
 
+@contextmanager
+def calls_of_local() -> Iterator[list[tuple[Array, bool]]]:
+    """Collect `shifts` and `multiply` of each local clock, which a model's trace may not show."""
+    calls: list[tuple[Array, bool]] = []
+    token = _calls.set(calls)
+    try:
+        yield calls
+    finally:
+        _calls.reset(token)
+
+
 def local(tree: Tree, shifts: Array, *, multiply: bool = False, normalize: bool = True) -> Array:
     """Return the rates of a local clock. The arguments are those of `RandomLocalClock`."""
+    if (calls := _calls.get()) is not None:
+        calls.append((shifts, multiply))
     shifts = checked_shifts(tree, shifts)
     tree.require_branch_lengths()
     inherit = partial(shifted_rates, tree.parent, multiply=multiply)

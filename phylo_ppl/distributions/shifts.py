@@ -119,7 +119,7 @@ def check_part(name: str, part: Distribution, example: str, discrete: bool) -> N
     kind = "whole numbers from 0" if discrete else "positive numbers"
     if isinstance(part, Distribution) and not part.shape() and part.support.is_discrete == discrete:
         lowest = getattr(part.support, "lower_bound", 0 if discrete else -np.inf)
-        if is_traced(lowest) or lowest >= 0:
+        if is_traced(lowest) or np.asarray(lowest) >= 0:
             return
     raise DataError(f"{name} must be one NumPyro distribution on {kind}, such as dist.{example}.")
 

@@ -3,10 +3,13 @@
 import numpy as np
 import xarray as xr
 
+from phylo_ppl.inference.packing import stored_entries
+
 _LARGEST_RHAT = 1.01
 _SMALLEST_ESS = 400
 _FEWEST_DRAWS = 4
 _MOST_JUDGED = 300
+_LARGEST_SHIFT_GAP = 0.3
 
 
 class ConvergenceWarning(UserWarning):
@@ -18,7 +21,8 @@ def convergence_problems(idata: xr.DataTree) -> list[str]:
 
     The checks are those of Vehtari et al. (2021): rank-normalised split R-hat at most 1.01, bulk
     and tail effective sample sizes of at least 400, and no divergent transition. Of a site with
-    over 300 entries, the 300 that drift most are judged.
+    over 300 entries, the 300 that drift most are judged. Chains must also agree, to within 0.3,
+    on each branch's probability of a rate shift.
     """
     stats = idata["sample_stats"].dataset
     if stats.sizes["draw"] < _FEWEST_DRAWS:
@@ -38,7 +42,24 @@ def convergence_problems(idata: xr.DataTree) -> list[str]:
     posterior = idata["posterior"].dataset
     if posterior.data_vars and stats["n_steps"].any() and _is_stuck(posterior):
         problems.append("A chain never moved. Raise num_warmup, or check the model's scale.")
-    return problems + _mixing_problems(posterior)
+    return problems + _placement_problems(idata) + _mixing_problems(posterior)
+
+
+def _placement_problems(idata: xr.DataTree) -> list[str]:
+    """Chains can agree on the number of shifts and on all parameters, but not on the branches."""
+    problems = []
+    for site, entries in stored_entries(idata).items():
+        nodes = entries.values[..., 0].astype(int)
+        chains = nodes if len(nodes) > 1 else np.array_split(nodes[0], 2)
+        size = max(nodes.max(), 0) + 1
+        shares = np.array([np.bincount(c[c >= 0], minlength=size) / len(c) for c in chains])
+        node = np.ptp(shares, axis=0).argmax()
+        if np.ptp(own := shares[:, node]) > _LARGEST_SHIFT_GAP:
+            problems.append(
+                f"The chains disagree about where {site!r} lie: the branch above node {node} has "
+                f"one in {own.min():.0%} to {own.max():.0%} of their draws. Raise num_samples."
+            )
+    return problems
 
 
 def _is_stuck(posterior: xr.Dataset) -> bool:

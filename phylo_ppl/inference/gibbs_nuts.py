@@ -12,6 +12,8 @@ from numpyro.infer.hmc_util import HMCAdaptState
 from numpyro.infer.mcmc import MCMCKernel
 
 from phylo_ppl.data import DataError
+from phylo_ppl.data.arrays import is_traced
+from phylo_ppl.data.errors import unknown_name
 from phylo_ppl.inference import kernel
 from phylo_ppl.inference.moves import Move, plan
 from phylo_ppl.inference.problem import any_value
@@ -89,24 +91,30 @@ class GibbsNUTS(MCMCKernel):
         jax.eval_shape(read, rng_key)
         self._settings = self._settings._replace(num_warmup=num_warmup)
         target = self._target(model_args, model_kwargs)
+        sites = [*target.shapes, *target.other_sites]
+        for name in init_params or ():
+            if name not in sites:
+                raise unknown_name("parameter in init_params", name, sites)
 
         def start(attempt: Array) -> kernel.State:
             guess_key, key = jax.random.split(jax.random.fold_in(rng_key, attempt))
             point = target.guess(guess_key, init_params)
             return kernel.initialize(key, target, self._moves, self._settings, point)
 
+        def is_usable(state: kernel.State) -> Array:
+            return jnp.isfinite(state.nuts.potential_energy + state.nuts.z_grad.sum())
+
         def failed(carry: tuple[Array, kernel.State]) -> Array:
             attempt, state = carry
-            usable = jnp.isfinite(state.nuts.potential_energy + state.nuts.z_grad.sum())
-            return (attempt == 0) | (~usable & (attempt < _ATTEMPTS))
+            return (attempt == 0) | (~is_usable(state) & (attempt < _ATTEMPTS))
 
         nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(start, 0))
-        state = lax.while_loop(failed, lambda c: (c[0] + 1, start(c[0])), (jnp.array(0), nothing))[
-            1
-        ]
-        potential = state.nuts.potential_energy
-        if not isinstance(potential, jax.core.Tracer) and not jnp.isfinite(potential):
-            raise DataError("The model has no finite density at any start. `fit` can say why.")
+        first = jnp.array(0), nothing
+        _, state = lax.while_loop(failed, lambda carry: (carry[0] + 1, start(carry[0])), first)
+        if not is_traced(usable := is_usable(state)) and not usable:
+            raise DataError(
+                "The model has no finite density and gradient at any start. `fit` can say why."
+            )
         return self._expose(target, state)
 
     def sample(

@@ -144,10 +144,10 @@ def sum_over_shifts(
         leads_to = classes.successor[..., None] == np.arange(size)
         mixing = ((classes.odds * is_shift)[:, None] * leads_to).sum(1).T
 
-    def absorb(node: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        inside, shifted, peaks = state
-        option, above = read(forced, node), read(parent, node)
-        terms = read(chain.table, read(chain.lengths, node)) * read(inside, node)
+    def send(node: Array, below: Array) -> tuple[Array, Array, Array]:
+        """Return a branch's message over 2^peak, the part that a shift adds, and the peak."""
+        option = read(forced, node)
+        terms = read(chain.table, read(chain.lengths, node)) * below
         kept = lax.optimization_barrier(_unrolled_sum(jnp.moveaxis(terms, 1, 0)))
         if classes.successor is None:
             fresh = _row_sums(kept * (_option_weights(classes, option) * is_shift))[:, None]
@@ -156,23 +156,50 @@ def sum_over_shifts(
         # No factor is above 1 by much, so what underflows in a product cannot matter later,
         # unless all of it is tiny. That shows in the parent's peak.
         peak = binary_exponent(_row_sums(_unrolled_sum(kept)))
-        message = (kept * (option <= 0) + fresh) * power_of_two(-peak)
+        return (kept * (option <= 0) + fresh) * power_of_two(-peak), fresh, peak
+
+    def absorb(node: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        inside, shifted, peaks = state
+        above, (message, fresh, peak) = read(parent, node), send(node, read(inside, node))
         return (
             write(inside, above, read(inside, above) * message),
             write(shifted, node, fresh),
             write(peaks, node, peak),
         )
 
+    def absorb_log(node: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        logs, shifted, peaks = state
+        above, own = read(parent, node), read(logs, node)
+        message, fresh, peak = send(node, jnp.exp(own - own.max()))
+        return (
+            write(logs, above, read(logs, above) + jnp.log(message) + own.max()),
+            write(shifted, node, fresh),
+            write(peaks, node, peak),
+        )
+
+    def finish(inside: Array, shifted: Array, peaks: Array, log_scale: Array | float) -> Sums:
+        at_root = chain.root[:, 0] @ inside[-1, :, 0]
+        reliable = jnp.minimum(peaks.min(), binary_exponent(at_root)) > _SMALLEST_PEAK
+        log_total = jnp.log(at_root) + peaks.sum() * np.log(2) + log_scale
+        return Sums(jnp.where(reliable, log_total, jnp.nan), inside, shifted)
+
     tips = lax.pad(chain.tips, 1.0, [(0, len(parent) - len(chain.tips), 0), (0, 0, 0), (0, 0, 0)])
-    inside = tips * jnp.broadcast_to(evidence, (len(parent), size))[:, None]
-    shifted = jnp.zeros_like(tips if classes.successor is None else inside)
-    inside, shifted, peaks = lax.fori_loop(
-        0, len(parent) - 1, absorb, (inside, shifted, jnp.zeros(len(parent), int))
-    )
-    at_root = chain.root[:, 0] @ inside[-1, :, 0]
-    reliable = jnp.minimum(peaks.min(), binary_exponent(at_root)) > _SMALLEST_PEAK
-    log_total = jnp.log(at_root) + peaks.sum() * np.log(2)
-    return Sums(jnp.where(reliable, log_total, jnp.nan), inside, shifted)
+    start = tips * jnp.broadcast_to(evidence, (len(parent), size))[:, None]
+    shifted = jnp.zeros_like(tips if classes.successor is None else start)
+    empty = shifted, jnp.zeros(len(parent), int)
+
+    def by_logs() -> Sums:
+        logs = jnp.log(start).at[-1, :, 1:].set(-jnp.inf)
+        logs, shifted, peaks = lax.fori_loop(0, len(parent) - 1, absorb_log, (logs, *empty))
+        inside = jnp.exp(logs - logs.max((1, 2), keepdims=True))
+        return finish(inside, shifted, peaks, logs[-1].max())
+
+    inside, shifted, peaks = lax.fori_loop(0, len(parent) - 1, absorb, (start, *empty))
+    sums = finish(inside, shifted, peaks, 0.0)
+    if len(parent) == 2 * len(chain.tips) - 1:
+        return sums
+    # The product at a node with over a hundred children underflows.
+    return lax.cond(jnp.isnan(sums.log_total), by_logs, lambda: sums)
 
 
 def _unrolled_sum(terms: Array) -> Array:

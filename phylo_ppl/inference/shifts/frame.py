@@ -61,19 +61,19 @@ class Shear(NamedTuple):
     def at(cls, wiring: Wiring, target: Target, point: Point) -> "Shear":
         """Find the direction from the model's derivatives at a point."""
 
-        def log_rates(position: Array) -> Array:
+        def log_rates(position: Array) -> tuple[Array, Array]:
             trace = target.trace(point._replace(position=position))
             chains = [unwrap(trace[name]["fn"])[0] for name in wiring.clocks]
             parts = [off_diagonal(c.rates).ravel() * c.branch_rates.mean() for c in chains]
             rates = jnp.concatenate(parts)[:_MOST_RATES_FOLLOWED]
-            return jnp.log(jnp.where(rates > 0, rates, 1.0))
+            return jnp.log(jnp.where(rates > 0, rates, 1.0)), (rates > 0).astype(float)
 
         direction = jnp.zeros(target.size)
         if wiring.clocks and target.size:
-            before = log_rates(point.position)
-            wanted = (before != 0).astype(float)
-            found = jnp.linalg.lstsq(jax.jacrev(log_rates)(point.position), wanted, rcond=1e-8)[0]
-            error = abs(log_rates(point.position + 0.1 * found) - before - 0.1 * wanted).max()
+            before, wanted = log_rates(point.position)
+            slopes = jax.jacrev(lambda position: log_rates(position)[0])(point.position)
+            found = jnp.linalg.lstsq(slopes, wanted, rcond=1e-8)[0]
+            error = abs(log_rates(point.position + 0.1 * found)[0] - before - 0.1 * wanted).max()
             direction = jnp.where(error < 0.03, found, 0.0)
         lengths = wiring.prior(target.trace(point)).tree.branch_lengths
         return cls(direction, jnp.nan_to_num(lengths / lengths.sum(), nan=1 / len(lengths)))

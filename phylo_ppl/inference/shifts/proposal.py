@@ -41,6 +41,7 @@ class Proposal:
     """A distribution over the sets of shifts that hold some `kept` ones."""
 
     parent: Array
+    num_tips: int
     kept: Array
     multiply: bool
     cells: Cells
@@ -74,7 +75,19 @@ class Proposal:
         chains = [rounded(rates, t / own, *rest) for rates, t, *rest in _groups(wiring, trace)]
         intensities = Intensities.of(wiring.prior(trace), known)
         classes = Classes(cells.rates, odds, successor)
-        return cls(parent, kept, wiring.multiply, cells, intensities, level, share, classes, chains)
+        num_tips = wiring.prior(trace).tree.num_tips
+        return cls(
+            parent,
+            num_tips,
+            kept,
+            wiring.multiply,
+            cells,
+            intensities,
+            level,
+            share,
+            classes,
+            chains,
+        )
 
     def _options(self, shifts: Array) -> Array:
         return self.cells.options(shifts - self.kept if self.multiply else shifts)
@@ -93,10 +106,8 @@ class Proposal:
                 assert current is not None
                 logs += self._evidence(jax.random.fold_in(key, index), chains, current)
             evidence = jnp.exp(logs - logs.max(1, keepdims=True))
-            rows = jnp.zeros(len(self.parent), int)
-            chain = RoundedChain(
-                jnp.ones((1, 1, 1, NUM_CLASSES)), rows, jnp.ones((1, 1, 1)), jnp.ones((1, 1))
-            )
+            rows, tips = jnp.zeros(len(self.parent), int), jnp.ones((self.num_tips, 1, 1))
+            chain = RoundedChain(jnp.ones((1, 1, 1, NUM_CLASSES)), rows, tips, jnp.ones((1, 1)))
         sums = rate_classes.sum_over_shifts(self.parent, chain, evidence, self.classes, forced)
         return chain, forced, sums
 

@@ -12,7 +12,12 @@ from phylo_ppl.distributions.shifts import log_binomial, log_prob_or_nothing
 
 NUM_CLASSES = 32
 
-_LOG_RATES = np.linspace(-36.0, 15.0, 511)
+# Classes lie on the even part. The coarse ends are for vague priors, such as Gamma(0.01, 0.01).
+_EVEN = np.linspace(-36.0, 15.0, 511)
+_LOG_RATES = np.r_[
+    np.geomspace(-700, _EVEN[0], 24)[:-1], _EVEN, np.geomspace(_EVEN[-1], 300, 24)[1:]
+]
+_WIDTHS = np.diff(_LOG_RATES)
 _MIDDLES = (_LOG_RATES[1:] + _LOG_RATES[:-1]) / 2
 _EXPECTED_COUNTS = np.r_[0.001, 0.01, 0.04, (0.3 * np.arange(1, 62) ** 1.05) ** 2]
 _MOST_COUNTS_FITTED = 255
@@ -33,14 +38,16 @@ class Cells(NamedTuple):
     def of(cls, prior: RateShifts, jitter: Array) -> "Cells":
         """Cut the prior, at places that a number between 0 and 1 moves by up to one cell."""
         log_mass = log_prob_or_nothing(prior.rate, np.exp(_MIDDLES)) + _MIDDLES
+        log_mass = jnp.where(jnp.isfinite(log_mass), log_mass, -jnp.inf)
         mass = jnp.nan_to_num(jnp.exp(log_mass - log_mass.max()))
         # Rounding costs in proportion to a clade's changes, which grow with its rate, times the
         # square of the cell's width. Widths that go as a cube root make the total least.
         need = jnp.cbrt(mass * np.exp(np.minimum(_MIDDLES, 2.0)))
+        need *= (_EVEN[0] < _MIDDLES) & (_EVEN[-1] > _MIDDLES)
         levels = (np.arange(2 * NUM_CLASSES - 1) / 2 + jitter - 0.5) / (NUM_CLASSES - 1)
         places = _interpolate(jnp.clip(levels, 1e-3, 1 - 1e-3), _cumulate(need), _LOG_RATES)
         edges = places[::2].at[0].set(_LOG_RATES[0]).at[-1].set(_LOG_RATES[-1])
-        cumulative = _cumulate(mass + 1e-10)
+        cumulative = _cumulate(mass * _WIDTHS + 1e-11)
         masses = jnp.diff(_interpolate(edges, _LOG_RATES, cumulative))
         return cls(edges, masses, jnp.append(1.0, jnp.exp(places[1::2])), cumulative)
 
@@ -56,9 +63,8 @@ class Cells(NamedTuple):
 
     def log_density(self, rate: Array) -> Array:
         """Return the log density of a rate that is drawn from a cell of random choice."""
-        spacing = _LOG_RATES[1] - _LOG_RATES[0]
-        row = jnp.floor((jnp.log(rate) - _LOG_RATES[0]) / spacing).astype(int)
-        mass = (self.cumulative[row + 1] - self.cumulative[row]) / spacing
+        row = (jnp.log(rate) > _LOG_RATES).sum() - 1
+        mass = (self.cumulative[row + 1] - self.cumulative[row]) / jnp.asarray(_WIDTHS)[row]
         return jnp.where((row >= 0) & (row < len(_MIDDLES)), jnp.log(mass / rate), -jnp.inf)
 
 
