@@ -49,11 +49,15 @@ def width():
     )
     for title, priors in {"default": {}, "wider": wide}.items():
         model = pp.models.hidden_rates(priors=priors)
-        idata = fit(title, model, tree, trait, num_chains=2, num_warmup=300, num_samples=400)
+        idata = fit(title, model, tree, trait, num_chains=2, num_warmup=400, num_samples=1600)
         names = ["rate_gain", "rate_loss", "switch_slow_fast", "switch_fast_slow"]
         quantiles = idata["posterior"].dataset[names].quantile([0.05, 0.5, 0.95], ["chain", "draw"])
         with pd.option_context("display.float_format", "{:.2g}".format):
             print(quantiles.to_dataframe(["rate_class", "quantile"]).to_string())
+        posterior = idata["posterior"].dataset.sel(rate_class="fast")
+        in_minor_mode = (posterior["rate_loss"] > 0.5 * posterior["rate_gain"]).astype(float)
+        share, error = in_minor_mode.mean(), az.mcse(in_minor_mode.values)
+        print(f"P(the fast class loses at over half its rate of gain) = {share:.2f} +- {error:.2f}")
         states = pp.ancestral_states(model, idata, hidden="sum", num_draws=200, progress_bar=False)
         crown = states.sel(node=tree.mrca("Dibamus_bourreti", "Boa_constrictor"), state="oviparous")
         print(f"P(the first squamate laid eggs) = {float(crown):.3f}\n", flush=True)
