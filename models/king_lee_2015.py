@@ -153,13 +153,13 @@ SAMPLED = {"oviparous": 0.47, "viviparous": 0.63}
 
 def show_bisse(clades, paper, options):
     model = pp.models.bisse(sampling_fraction=SAMPLED, clades=clades, split="rate")
-    draws = {"num_warmup": options.draws // 5, "num_samples": options.draws // 2}
+    # The vipers' rates have a long tail towards reversals, which takes many draws to cover.
+    draws = {"num_warmup": options.draws // 5, "num_samples": 2 * options.draws}
     idata = pp.fit(model, TREE, PARITY, seed=1, log_likelihood=False, **draws)
     summary = az.summary(idata, kind="all_median", round_to="none")
     show("Rates per million years", summary)
-    smallest = min(
-        az.ess(idata, method=kind).min().to_dataarray().min() for kind in ("bulk", "tail")
-    )
+    sizes = az.summary(idata, kind="diagnostics", round_to="none")[["ess_bulk", "ess_tail"]]
+    smallest = sizes.to_numpy(float).min()
     seconds = idata.attrs["seconds"]
     print(f"{len(summary)} parameters; smallest ESS {float(smallest):.0f} in {seconds:.0f} s.")
     states = pp.ancestral_states(model, idata, num_draws=400)
