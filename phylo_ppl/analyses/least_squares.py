@@ -61,7 +61,8 @@ def least_squares(
     basis, triangle = np.linalg.qr(np.c_[design, response][known])
     columns[:, known] = basis.T
     unit = triangle[-1, -1]
-    height, parent, columns = float(tree.height), *jax.device_put((tree.parent, columns))
+    height = float(tree.height)
+    parent, columns = jax.device_put((tree.parent, columns))
     has_error = bool(np.any(error))
 
     def at(value: float | None, rate: float) -> tuple[float, np.ndarray, float]:
@@ -118,7 +119,7 @@ def _highest(function: Callable[[float], float]) -> float:
         (heights[1:-1] > heights[:-2] + 1e-9) & (heights[1:-1] >= heights[2:] - 1e-9)
     )
     best, height = float(_GRID[heights[1:-1].argmax()]), heights.max()
-    for peak in peaks:
+    for peak in peaks.tolist():
         bounds = _GRID[max(peak - 1, 0)], _GRID[min(peak + 1, len(_GRID) - 1)]
         top = minimize_scalar(
             lambda step: min(-function(step), 1e100), bounds=bounds, options={"xatol": 1e-6}

@@ -85,7 +85,7 @@ def require_independent(columns: np.ndarray, names: Sequence[str]) -> None:
         return
     last = int(is_dependent.argmax())
     weights = np.linalg.solve(triangle[:last, :last], triangle[:last, last])
-    others = [names[column] for column in np.flatnonzero(np.abs(weights) > _COLLINEAR**0.5)]
+    others = [names[int(at)] for at in np.flatnonzero(np.abs(weights) > _COLLINEAR**0.5)]
     if not others:
         raise DataError(f"{excerpt(names[last])} is 0 for every taxon with data. Leave it out.")
     raise DataError(

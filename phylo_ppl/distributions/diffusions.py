@@ -255,7 +255,7 @@ class CorrelatedBrownianMotion(PhyloNormal):
 
 def _validates(options: dict[str, Any]) -> bool:
     chosen = options.get("validate_args")
-    return PhyloNormal._validate_args if chosen is None else chosen
+    return getattr(PhyloNormal, "_validate_args", True) if chosen is None else chosen
 
 
 def _parameter(

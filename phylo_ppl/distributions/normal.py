@@ -70,7 +70,7 @@ class PhyloNormal(Distribution):
     0.50 0.75
     """
 
-    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+    arg_constraints: ClassVar[dict[str, Any]] = {}
     pytree_data_fields = ("tree", "process")
     has_rsample = True
 
@@ -116,7 +116,7 @@ class PhyloNormal(Distribution):
         return ()
 
     @constraints.dependent_property(is_discrete=False)
-    def support(self) -> constraints.Constraint:  # type: ignore[override]
+    def support(self) -> constraints.Constraint:
         """Real numbers, with NaN for a missing one."""
         return constraints.independent(_NumbersOrMissing(), self.event_dim)
 

@@ -32,7 +32,7 @@ class Threshold(Distribution):
     density stays smooth when a threshold moves.
     """
 
-    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+    arg_constraints: ClassVar[dict[str, Any]] = {}
     support = PhyloCTMC.support
     pytree_data_fields = ("liability", "thresholds", "positions")
     pytree_aux_fields = ("states",)

@@ -58,7 +58,7 @@ class PGLS(TraitModel):
         return Regression(
             title=self.title,
             coefficients=coefficient_table(terms, best.coefficients, errors, freedom),
-            parameters={"sigma2": best.sigma2} | ({name: best.value} if name else {}),  # type: ignore[dict-item]
+            parameters={"sigma2": best.sigma2} | ({name: best.value or 0.0} if name else {}),
             on_bound=[name] if name and best.on_bound else [],
             log_likelihood=best.log_likelihood,
             num_parameters=len(terms) + 1 + (name is not None and self._fixed is None),

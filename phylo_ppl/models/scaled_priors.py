@@ -1,7 +1,7 @@
 """Default priors that scale with a continuous trait as well as with the tree."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -97,6 +97,8 @@ type ScaledSampler = Callable[..., Array]
 @dataclass(frozen=True, repr=False, eq=False)
 class TraitModel(Model):
     """A ready-made model whose defaults are `ScaledDefault`s, and whose body checks its data."""
+
+    defaults: Mapping[str, Any]
 
     @property
     def is_immutable(self) -> bool:

@@ -30,7 +30,8 @@ def plot_trait(tree: Tree, values: xr.DataArray, **options: Any) -> Axes:
         As for `plot_tree`: `label`, `cmap`, `limits`, `layout`, `clades`, `ax` and the rest.
     """
     mean = _statistic(tree, values, "mean")
-    return plot_tree(tree, mean, **{"label": _title(values), "interpolate": True} | options)
+    options = {"label": _title(values), "interpolate": True, **options}
+    return plot_tree(tree, mean, **options)
 
 
 def plot_traitgram(
