@@ -23,7 +23,10 @@ _ATTEMPTS = 100
 
 
 class GibbsNUTSState(NamedTuple):
-    """The state of `GibbsNUTS`. Its fields can be asked for in `extra_fields`, as for NUTS."""
+    """The state of `GibbsNUTS`. Its fields can be asked for in `extra_fields`, as for NUTS.
+
+    Those of the other moves are named like ``"moves.shifts_acceptance_rate"``.
+    """
 
     z: dict[str, Array]
     potential_energy: Array
@@ -33,6 +36,7 @@ class GibbsNUTSState(NamedTuple):
     num_steps: Array
     adapt_state: HMCAdaptState
     rng_key: Array
+    moves: dict[str, Array]
     inner: kernel.State
 
 
@@ -115,7 +119,8 @@ class GibbsNUTS(MCMCKernel):
             raise DataError(
                 "The model has no finite density and gradient at any start. `fit` can say why."
             )
-        return self._expose(target, state)
+        stats = jax.eval_shape(partial(kernel.step, target, self._moves, self._settings), state)[1]
+        return self._expose(target, state, jax.tree.map(jnp.zeros_like, stats))
 
     def sample(
         self, state: GibbsNUTSState, model_args: tuple, model_kwargs: dict | None
@@ -124,7 +129,7 @@ class GibbsNUTS(MCMCKernel):
         target = self._target(model_args, model_kwargs)
         # `MCMC.run` puts the key for a continued run in the outer state.
         inner = state.inner._replace(nuts=state.inner.nuts._replace(rng_key=state.rng_key))
-        return self._expose(target, kernel.step(target, self._moves, self._settings, inner)[0])
+        return self._expose(target, *kernel.step(target, self._moves, self._settings, inner))
 
     def postprocess_fn(self, model_args: tuple, model_kwargs: dict | None) -> Callable:
         """Return the function from `z` to the values of the model's sites."""
@@ -138,6 +143,8 @@ class GibbsNUTS(MCMCKernel):
         return values
 
     @staticmethod
-    def _expose(target: Target, state: kernel.State) -> GibbsNUTSState:
-        shared = {name: getattr(state.nuts, name) for name in GibbsNUTSState._fields[1:-1]}
-        return GibbsNUTSState(target.split(state.nuts.z) | state.others, **shared, inner=state)
+    def _expose(target: Target, state: kernel.State, stats: dict[str, Array]) -> GibbsNUTSState:
+        shared = {name: getattr(state.nuts, name) for name in GibbsNUTSState._fields[1:-2]}
+        z = target.split(state.nuts.z) | state.others
+        moves = {name: stat for name, stat in stats.items() if name not in kernel.NUTS_STATS}
+        return GibbsNUTSState(z, **shared, moves=moves, inner=state)

@@ -13,6 +13,15 @@ from phylo_ppl.inference.moves import Move, Visit
 from phylo_ppl.inference.problem import stored_name
 from phylo_ppl.inference.target import Point, Target
 
+NUTS_STATS: dict[str, Callable[[HMCState], Array]] = {
+    "lp": lambda nuts: -nuts.potential_energy,
+    "energy": lambda nuts: nuts.energy,
+    "diverging": lambda nuts: nuts.diverging,
+    "acceptance_rate": lambda nuts: nuts.accept_prob,
+    "step_size": lambda nuts: nuts.adapt_state.step_size,
+    "n_steps": lambda nuts: nuts.num_steps,
+}
+
 
 class Settings(NamedTuple):
     """The options of NumPyro's NUTS that `fit` passes on."""
@@ -76,14 +85,8 @@ def step(
         nuts = _nuts(target, settings, state.others, start, nuts.rng_key)[1](nuts)
     else:
         nuts = nuts._replace(i=nuts.i + 1, energy=nuts.potential_energy)
-    return state._replace(nuts=nuts), stats | {
-        "lp": -nuts.potential_energy,
-        "energy": nuts.energy,
-        "diverging": nuts.diverging,
-        "acceptance_rate": nuts.accept_prob,
-        "step_size": nuts.adapt_state.step_size,
-        "n_steps": nuts.num_steps,
-    }
+    stats |= {name: read(nuts) for name, read in NUTS_STATS.items()}
+    return state._replace(nuts=nuts), stats
 
 
 def _apply_moves(

@@ -56,10 +56,11 @@ def test_fit_samples_finite_and_unbounded_discrete_sites():
 
 def test_the_kernel_runs_in_plain_mcmc_and_its_stats_reach_arviz():
     mcmc = MCMC(pp.GibbsNUTS(mixed), num_warmup=500, num_samples=20_000, progress_bar=False)
-    mcmc.run(jax.random.key(1), TREE, OBSERVED, extra_fields=("num_steps", "potential_energy"))
+    fields = "num_steps", "potential_energy", "moves.on_change_rate"
+    mcmc.run(jax.random.key(1), TREE, OBSERVED, extra_fields=fields)
     idata = az.from_numpyro(mcmc)
     assert_exact(idata)
-    assert {"diverging", "n_steps", "lp"} <= set(idata.sample_stats)
+    assert {"diverging", "n_steps", "lp", "moves.on_change_rate"} <= set(idata.sample_stats)
 
 
 def test_a_model_with_only_discrete_sites():

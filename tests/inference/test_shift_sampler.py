@@ -136,9 +136,9 @@ def test_chains_that_all_start_in_one_of_two_modes_weigh_both():
 
 def test_without_data_the_prior_comes_back_up_to_a_shift_on_every_branch():
     count = np.array([3, 1, 2, 0, 4, 1, 1, 2, 1, 3]) / 18
-    idata = fit_replacing(np.ones((6, 2)), count)
+    idata = fit_replacing(np.ones((6, 2)), count, num_samples=4000)
     assert_mean(
-        idata.posterior["num_shifts"].values[..., None] == [0, 2, 4, 9], count[[0, 2, 4, 9]], 0.02
+        idata.posterior["num_shifts"].values[..., None] == [0, 2, 4, 9], count[[0, 2, 4, 9]], 0.01
     )
     assert not (idata.posterior["num_shifts"] == 3).any()
     assert_mean(is_shifted(idata), count @ np.arange(10) / BRANCHES, 0.01)

@@ -15,13 +15,14 @@ from phylo_ppl.inference.shifts.frame import Frame, Shear, Wiring
 from phylo_ppl.inference.shifts.nudges import nudge
 from phylo_ppl.inference.shifts.proposal import Proposal, sums_out_states
 from phylo_ppl.inference.shifts.rounding import Intensities
+from phylo_ppl.inference.shifts.scouts import MOST_PARAMETERS, NUM_SCOUTS, Scouts, blind_jump
 from phylo_ppl.inference.target import Point, Target
 from phylo_ppl.kernels.loops import fold_marked
 
 _ROUNDS = 2
 _FEWEST_NUDGES = 3
 _WANTED_ACCEPTANCE = 0.4
-_PLACES_REMEMBERED = 64
+_MOST_SCOUTS_A_SWEEP = 14
 
 
 class Tuning(NamedTuple):
@@ -33,8 +34,8 @@ class Tuning(NamedTuple):
     """Of the shifts that a partial redraw replaces."""
     num_kept: Array
     """The mean number of shifts that it leaves to the nudges."""
-    places: Array
-    """Bases from the warm-up, each followed by its level."""
+    scouts: Scouts | None
+    """None where jumps are impossible, or have too many coordinates for a mixture to fit."""
 
 
 @dataclass(frozen=True)
@@ -50,10 +51,15 @@ class ShiftMove(Move):
     is_sparse = True
 
     def start(self, target: Target, point: Point) -> Tuning:
-        intensities = Intensities.of(self.wiring.prior(target.trace(point)))
-        places = jnp.tile(jnp.append(point.position, 0.0), (_PLACES_REMEMBERED, 1))
-        shear = Shear.at(self.wiring, target, point)
-        return Tuning(shear, intensities, jnp.ones(()), jnp.zeros(()), places)
+        trace = target.trace(point)
+        has_scouts = sums_out_states(self.wiring, trace) and 0 < target.size <= MOST_PARAMETERS
+        return Tuning(
+            Shear.at(self.wiring, target, point),
+            Intensities.of(self.wiring.prior(trace)),
+            jnp.ones(()),
+            jnp.zeros(()),
+            Scouts.none_yet(target.size + 1) if has_scouts else None,
+        )
 
     def frame(self, target: Target, point: Point, shear: Shear) -> Frame:
         """Return the coordinates that the move works in."""
@@ -66,41 +72,36 @@ class ShiftMove(Move):
         frame = self.frame(target, visit.point, tuning.shear)
         num_nudges = _FEWEST_NUDGES + (tuning.num_kept / 2).astype(int)
 
-        def one_round(visit: Visit, index: Array) -> tuple[Visit, tuple[Array, Array]]:
+        def one_round(carry: tuple[Visit, Tuning], index: Array) -> tuple[tuple, Array]:
             keys = jax.random.split(jax.random.fold_in(key, index))
-            visit, *record = _redraw(keys[0], frame, visit, tuning, jump=index == 0)
+            visit, tuning, chances = _redraw(keys[0], frame, *carry, index == 0, gain)
 
             def small(turn: Array, visit: Visit) -> Visit:
                 return nudge(jax.random.fold_in(keys[1], turn), frame, visit)[0]
 
-            return lax.fori_loop(0, num_nudges, small, visit), (record[0], record[1])
+            return (lax.fori_loop(0, num_nudges, small, visit), tuning), chances
 
-        visit, (chances, places) = lax.scan(one_round, visit, jnp.arange(_ROUNDS))
+        (visit, tuning), chances = lax.scan(one_round, (visit, tuning), jnp.arange(_ROUNDS))
         partial = chances[1:, 0].mean()
         share = jnp.clip(tuning.share * jnp.exp(gain * (partial - _WANTED_ACCEPTANCE)), 0.02, 1.0)
         num_kept = (1 - share) * (visit.point.others[self.site] > 0).sum()
-        # A slot past the end is dropped: ever more often in warm-up, and always after it.
-        slot = jax.random.uniform(jax.random.fold_in(key, _ROUNDS)) * _PLACES_REMEMBERED / gain
-        slot = jnp.fmin(slot, _PLACES_REMEMBERED).astype(int)
-        tuning = tuning._replace(
-            share=share,
-            num_kept=tuning.num_kept + gain * (num_kept - tuning.num_kept),
-            places=tuning.places.at[slot].set(places[-1], mode="drop"),
-        )
-        return visit, tuning, {"acceptance_rate": partial, "jump_rate": chances[0, 1]}
+        num_kept = tuning.num_kept + gain * (num_kept - tuning.num_kept)
+        stats = {"acceptance_rate": partial, "jump_rate": chances[0, 1]}
+        return visit, tuning._replace(share=share, num_kept=num_kept), stats
 
 
 def _redraw(
-    key: Array, frame: Frame, visit: Visit, tuning: Tuning, jump: Array
-) -> tuple[Visit, Array, Array]:
+    key: Array, frame: Frame, visit: Visit, tuning: Tuning, jump: Array, gain: Array
+) -> tuple[Visit, Tuning, Array]:
     """Redraw shifts. With `jump`, redraw all of them, and then again at other parameters.
 
-    Also return the chances of accepting each, and the place that the chain came from.
+    Also return the chances of accepting each. The scouts take their steps in the same loop, so
+    that the passes over the tree are compiled once.
     """
-    keep_key, level_key, jitter_key, jump_key, key = jax.random.split(key, 5)
+    keep_key, level_key, jump_key, scout_key, follow_key, key = jax.random.split(key, 6)
+    jitter, dither, cursor = jax.random.uniform(jax.random.fold_in(level_key, 0), (3,))
     base, shifts = frame.split(visit.point)
-    trace = frame.target.trace(visit.point)
-    is_collapsed = sums_out_states(frame.wiring, trace)
+    is_collapsed = sums_out_states(frame.wiring, frame.target.trace(visit.point))
     jump &= is_collapsed and frame.target.size > 0
     share = jnp.where(jump, 1.0, tuning.share)
 
@@ -112,18 +113,24 @@ def _redraw(
     prior = frame.wiring.prior(frame.target.trace(frame.join(base, kept)))
     intensities = Intensities.of(prior, tuning.intensities)
     log_levels = intensities.log_levels((shifts > 0).sum(), len(shifts) - 1)
-    level = jax.random.categorical(level_key, log_levels)
-    jitter = jax.random.uniform(jitter_key)
-    place = jnp.append(base, level)
-    step = _leap(jump_key, tuning.places)
-    far_base, far_level = base + step[:-1], level + jnp.round(step[-1]).astype(int)
-    jump &= (far_level >= 0) & (far_level < len(log_levels))
+    # A level stands for a unit interval, so that places have a density.
+    level = jax.random.categorical(jax.random.fold_in(level_key, 1), log_levels)
+    place = jnp.append(base, level + dither)
 
-    def attempt(turn: Array, carry: tuple[Visit, Array, Array]) -> tuple[Visit, Array, Array]:
-        visit, log_drawn, chances = carry
+    scouts, num_turns = tuning.scouts, 1 + jump
+    if scouts is None:
+        places, correction = jnp.stack([place, blind_jump(jump_key, place)]), jnp.zeros(())
+    else:
+        far, correction = scouts.jump(jump_key, place)
+        candidates, first = scouts.candidates(scout_key, place), (cursor * NUM_SCOUTS).astype(int)
+        places = jnp.vstack([place, far, jnp.roll(candidates, -first, 0)])
+        num_turns += jump * jnp.ceil(gain * _MOST_SCOUTS_A_SWEEP).astype(int)
+
+    def attempt(turn: Array, carry: tuple[Visit, Array, Array, Array]) -> tuple:
+        visit, log_drawn, chances, log_weights = carry
         state_key, draw_key, accept_key = jax.random.split(jax.random.fold_in(key, turn), 3)
-        here, own_level = jnp.where(turn, far_base, base), jnp.where(turn, far_level, level)
-        proposal = Proposal.at(frame, here, kept, intensities, own_level, share, jitter)
+        here, level = places[turn, :-1], jnp.floor(places[turn, -1]).astype(int)
+        proposal = Proposal.at(frame, here, kept, intensities, level, share, jitter)
         chain, forced, sums = proposal.sum_out(state_key, None if is_collapsed else shifts)
         drawn = proposal.draw(draw_key, chain, forced, sums)
 
@@ -132,30 +139,20 @@ def _redraw(
             return scores.at[index].set(ratio - sums.log_total)
 
         # After the first turn, the current shifts have their score already.
-        back, forth = lax.fori_loop(turn, 2, score, jnp.full(2, log_drawn))
-        following, chance = metropolis(accept_key, visit, frame.visit(here, drawn), back - forth)
-        log_drawn = jnp.where(
-            (following.point.others[frame.wiring.site] == drawn).all(), forth, back
-        )
-        return following, log_drawn, chances.at[turn].set(chance)
+        back, forth = lax.fori_loop(jnp.minimum(turn, 1), 2, score, jnp.full(2, log_drawn))
+        forth = jnp.where((level >= 0) & (level < len(log_levels)), forth, jnp.inf)
+        proposed = frame.visit(here, drawn)
+        hastings = back - forth + jnp.select([turn == 0, turn == 1], [0.0, correction], -jnp.inf)
+        visit, chance = metropolis(accept_key, visit, proposed, hastings)
+        log_drawn = jnp.where((visit.point.others[frame.wiring.site] == drawn).all(), forth, back)
+        log_weight = jnp.fmax(-proposed.potential - forth, -jnp.inf)
+        return visit, log_drawn, chances.at[turn].set(chance), log_weights.at[turn].set(log_weight)
 
-    visit, _, chances = lax.fori_loop(0, 1 + jump, attempt, (visit, jnp.zeros(()), jnp.zeros(2)))
-    return visit, chances, place
-
-
-def _leap(key: Array, places: Array) -> Array:
-    """Return a step that is as likely as its opposite.
-
-    Half the steps are blind and of any length, to find modes. The others lead from one remembered
-    place to another, and so also between the modes that were found (ter Braak and Vrugt 2008).
-    """
-    count, size = places.shape
-    uniform_key, normal_key = jax.random.split(key)
-    uniforms = jax.random.uniform(uniform_key, (size + 4,))
-    (kind, length, start, end), picks = uniforms[:4], uniforms[4:]
-    blind = jax.random.normal(normal_key, (size,)) * (picks * size < 3.5) * 4.0 * 0.1**length
-    known = places[(end * count).astype(int)] - places[(start * count).astype(int)]
-    return jnp.where(kind < 0.5, blind, known)
+    start = visit, jnp.zeros(()), jnp.zeros(len(places)), jnp.full(len(places), jnp.nan)
+    visit, _, chances, log_weights = lax.fori_loop(0, num_turns, attempt, start)
+    if scouts is not None:
+        scouts = scouts.having_tried(follow_key, candidates, jnp.roll(log_weights[2:], first))
+    return visit, tuning._replace(scouts=scouts), chances[:2]
 
 
 @move_for.register
