@@ -57,7 +57,7 @@ print(pp.bayes_factors(evidence, against="one rate").round(2).to_string())
 
 # %%
 fits = {
-    name: pp.fit(model, tree, trait, seed=1, target_accept_prob=0.9)
+    name: pp.fit(model, tree, trait, seed=1, num_samples=2000, target_accept_prob=0.9)
     for name, model in models.items()
 }
 print(az.compare(fits).to_string())
@@ -77,6 +77,10 @@ for name in ("two rates", "on and off"):
     print("Warning signs:", pp.warning_signs(models[name], fits[name]))
 
 # %% [markdown]
+# All three comparisons reject one rate, and none can choose between the other two models. Yet both
+# fail this check: the real changes bunch in a few clades far more than either expects. A model with
+# a fast clade, such as `pp.models.random_local_clock()`, is the next to try.
+#
 # ## Does the root matter?
 #
 # Nothing in the data says which distribution the root should have. This table fits the model again
