@@ -165,7 +165,7 @@ class BirthDeath(Distribution):
         return 0.0 if self.cutoff_age is None else self.cutoff_age[0]
 
 
-def _by_tip(tree: Tree, values: Any, name: str) -> Array | None:
+def _by_tip(tree: Tree, values: Any, name: str) -> Any:
     """Return one number for each tip, from a number, an array, or values by taxon."""
     if values is None:
         return None

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 from jax.scipy.special import logsumexp
 from jax.scipy.stats import norm
 
 from phylo_ppl.data import DataError
+from phylo_ppl.data.arrays import Array
 from phylo_ppl.distributions.skyline_shifts import SkylineShifts, is_used
 from phylo_ppl.inference.moves import Move, Visit, metropolis, move_for
 from phylo_ppl.inference.problem import Trace, unwrap

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
+from phylo_ppl.data.arrays import Array
 from phylo_ppl.kernels.loops import one_at_a_time, read, write
 from phylo_ppl.kernels.products import (
     Plan,

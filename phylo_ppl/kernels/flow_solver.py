@@ -19,9 +19,10 @@ import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 from jax.flatten_util import ravel_pytree
 
+from phylo_ppl.data.arrays import Array
 from phylo_ppl.kernels.loops import one_at_a_time, read, write
 
 _TOLERANCE = 1e-8
@@ -35,7 +36,7 @@ _TO_COEFFICIENTS = np.linalg.inv(np.vander(2 * _POINTS - 1, increasing=True) * _
 # The highest Chebyshev term is over ten times the error of the polynomial.
 _ERROR_OF_LAST_TERM = 2.0 ** (2 - _NUM_TERMS) / 10
 
-_TABLEAU = diffrax.Dopri8.tableau
+_TABLEAU: Any = diffrax.Dopri8.tableau
 _STAGES = np.array(
     [np.pad(row, (0, _TABLEAU.num_stages - len(row))) for row in ((), *_TABLEAU.a_lower)]
 )
@@ -262,7 +263,7 @@ def _solution_and_residuals(rates: Rates, max_steps: int) -> tuple[Solution, tup
 
 _solve.defvjp(
     _solution_and_residuals,
-    lambda _, saved, cotangents: (_rate_cotangents(*saved, cotangents.steps),),
+    lambda _, saved, cotangents: (_rate_cotangents(saved[0], saved[1], cotangents.steps),),
 )
 
 
@@ -271,6 +272,6 @@ def solve(rates: Rates, spans: Array, max_steps: int) -> Solution:
 
     The matrices and S are differentiable. The births, which only maps need, are not.
     """
-    scaled = Rates(*((rate.T * spans).T for rate in rates[:-1]), rates.sampling_fraction)
+    scaled = Rates._make([*((rate.T * spans).T for rate in rates[:-1]), rates.sampling_fraction])
     solution = _solve(scaled, max_steps)
     return solution._replace(ends=lax.stop_gradient(solution.ends))

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
+from phylo_ppl.data.arrays import Array
 from phylo_ppl.kernels import pruning
 from phylo_ppl.kernels.flow import (
     Flow,

@@ -70,14 +70,13 @@ def _joined(flows: Flow) -> Flow:
         return _padded(rows, len(rows) + -len(rows) % _PADDED_PARTITIONS, 1.0)
 
     ends = flows.edges[:, 1:] + num_partitions * np.arange(num_histories)[:, None]
-    return Flow(
+    parts = [
         *map(by_partition, (flows.spans, flows.net_rates, flows.pace)),
         np.append(0.0, by_step(ends, np.inf)),
         *map(by_step, (flows.forward, flows.backward, flows.births, flows.whole)),
         *map(by_step, (flows.log_scale, flows.earlier_births)),
-        flows.survival[0],
-        flows.solved.all(),
-    )
+    ]
+    return Flow._make([*parts, flows.survival[0], flows.solved.all()])
 
 
 def _padded(array: np.ndarray, length: int, fill: float) -> np.ndarray:

@@ -156,7 +156,8 @@ class _Clade:
         split_time = {parent: start for parent, _, start in self.segments}
         parents, lengths, changes = [-1] * len(ends), [0.0] * len(ends), []
         for node, segment in enumerate(ends):
-            end, found = split_time.get(segment, self.time), []
+            end = split_time.get(segment, self.time)
+            found: list[tuple[float, int, int]] = []
             while node != root:
                 parent, state, start = self.segments[segment]
                 if parent in node_of:
