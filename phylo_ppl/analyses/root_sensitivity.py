@@ -134,6 +134,7 @@ def _with_root(
             model(tree, data_and_root[0])
 
     vars(rerooted)["relabelling"] = lambda *_: relabel
+    vars(rerooted)["target_accept_prob"] = getattr(model, "target_accept_prob", None)
     return rerooted
 
 

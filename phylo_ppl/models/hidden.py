@@ -141,11 +141,12 @@ def precursor(
     elif np.shape(root) != (3,):
         raise DataError("root needs three probabilities: absent, precursor and present.")
     steps, index = ("absent", "precursor", "present"), np.array(_PRECURSOR_STRUCTURES[structure])
-    # The chain's state 1, the trait without its precursor, is never entered. It has a way out
-    # only so that the stationary distribution is unique.
+    # The chain's state 1, the trait without its precursor, is never entered. It leads to
+    # "present", so that the stationary distribution is unique, and loses the trait as that does,
+    # so that a root which is spread over both classes, as in `root_sensitivity`, is "present".
     places = np.eye(4)[[0, 2, 3]]
     padded = (places.T @ index @ places).astype(int)
-    padded[1, 3] = 1
+    padded[1, 2:] = padded[3, 2], 1
 
     def body(tree: Tree, data: Characters, sample: Sampler) -> None:
         if len(shared_states(data)) != 2:

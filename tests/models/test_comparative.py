@@ -128,6 +128,14 @@ def test_the_precursor_is_a_chain_of_three_states(root, weights):
     assert log_likelihood(trait) == pytest.approx(expected)
 
 
+def test_a_precursor_root_may_be_present_in_either_class():
+    rates, tips = [0.1, 0.2, 0.3, 0.4], TRAIT.tips(TREE)
+    matrix = np.asarray(site(pp.models.precursor("all_different"), TRAIT, rate=rates)["fn"].rates)
+    found = pruned_in_logs(TREE, matrix, tips[:, [0, 1, 0, 1]], np.array([0, 0.5, 0, 0.5]))
+    expected = pruned_in_logs(TREE, pp.rates.ordered(rates), tips[:, [0, 0, 1]], np.eye(3)[2])
+    assert found == pytest.approx(expected)
+
+
 def test_the_covarion_is_frozen_while_off():
     chain = site(pp.models.covarion(), TRAIT, rate=[1, 2], switch_on=3, switch_off=4)["fn"]
     assert chain.rates.tolist() == [[0, 0, 3, 0], [0, 0, 0, 3], [4, 0, 0, 1], [0, 4, 2, 0]]
