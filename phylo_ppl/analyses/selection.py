@@ -165,7 +165,20 @@ def _comparable[Fit](
                 f"{name!r} and {names[0]!r} were fitted to different tips or data, so their "
                 "likelihoods cannot be compared. Fit every model to the same observations."
             )
+        if not _same_measurements(first.measurements, fit.measurements):
+            raise DataError(
+                f"The likelihoods of {name!r} and {names[0]!r} are densities of different numbers, "
+                "so they cannot be compared. Give every model the same trait on the same scale. A "
+                "model of diversification explains the tree too, so its rivals must explain the "
+                "same tree, as bisse(varying=()) does and mk does not."
+            )
     return dict(zip(names, listed, strict=True))
+
+
+def _same_measurements(one: np.ndarray | None, other: np.ndarray | None) -> bool:
+    if one is None or other is None:
+        return True
+    return one.shape == other.shape and bool(np.allclose(one, other, rtol=1e-6, atol=0))
 
 
 def _same_observations(one: Any, other: Any) -> bool:

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 
 import jax.numpy as jnp
+import numpy as np
 
 from phylo_ppl.data import DataError
-from phylo_ppl.data.arrays import Array
+from phylo_ppl.data.arrays import Array, is_traced
 from phylo_ppl.data.errors import list_some, unknown_name
+from phylo_ppl.distributions import SSE
 from phylo_ppl.inference.problem import Site, Trace, is_data, unwrap
 
 type SiteNames = str | Sequence[str] | None
@@ -53,3 +55,26 @@ def count_observations(site: Site, num_tips: int) -> Array:
     if base.event_dim == 2 and base.event_shape[0] == num_tips and base.support.is_discrete:
         return jnp.sum((mask & (value != value[..., :1])).any(-1))
     return jnp.sum(mask & ~jnp.isnan(value))
+
+
+def measurements(trace: Trace, sites: Sequence[str]) -> np.ndarray | None:
+    """Return the sorted real numbers that a likelihood is a density of; None if there is doubt.
+
+    An SSE model explains the ages of the nodes too. A factor may be the Jacobian of a new scale.
+    """
+    found = [np.zeros(0)]
+    for name in sites:
+        if not is_data(trace[name]):
+            return None
+        base, mask = unwrap(trace[name]["fn"])
+        if isinstance(base, SSE):
+            value, mask = base.tree.branching_times, np.True_
+        elif getattr(base.support, "is_discrete", False):
+            continue
+        else:
+            value, mask = trace[name]["value"], mask[(..., *[None] * base.event_dim)]
+        if is_traced(value, mask):
+            return None
+        numbers = np.where(mask, np.asarray(value, float), np.nan)
+        found.append(numbers[~np.isnan(numbers)])
+    return np.sort(np.concatenate(found))

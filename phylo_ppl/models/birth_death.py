@@ -167,7 +167,8 @@ def smooth_skyline(
         if site not in walking:
             return level
         sd = numpyro.sample(f"{site}_sd", prior(f"{site}_sd"))
-        weights = numpyro.sample(f"{site}_waves", dist.Normal().expand(orders.shape).to_event())
+        standard = dist.Normal().expand(orders.shape).to_event()
+        weights = numpyro.sample(f"{site}_waves", standard, infer={"is_random_effect": True})
         label_axes(f"{site}_waves", wave=orders)
         label_axes(site, relative_age=middles)
         return numpyro.deterministic(site, level * jnp.exp(sd * (waves @ weights)))

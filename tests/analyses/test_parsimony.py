@@ -89,3 +89,6 @@ def test_scores_of_phangorn(data_dir):
     for name, score in {"PyronParityData": 116, "squamatareprod": 123}.items():
         trait = pp.read_characters(data_dir / f"squamates/{name}.csv")
         assert pp.parsimony_score(*pp.match(tree, trait, unmatched="prune")) == score
+    tree, trait = pp.match(tree, trait, unmatched="prune")
+    certain = pp.read_characters(data_dir / "squamates/PyronParityData.csv")
+    assert pp.parsimony_score(*pp.match(tree, certain, unmatched="missing")) == 116

@@ -7,6 +7,8 @@ import pytest
 from scipy import stats
 
 import phylo_ppl as pp
+from phylo_ppl.inference.optimization.surface import Surface
+from phylo_ppl.inference.problem import Problem
 
 TREE = pp.Tree.from_newick("(((A:1,B:1):1,(C:1,D:1):1):1,((E:1,F:1):1,(G:1,H:1):1):1);")
 TRAIT = pp.Characters.from_dict(dict(zip("ABCDEFGH", [1, 1, 0, 0, 0, 0, 0, None], strict=True)))
@@ -27,6 +29,7 @@ def primates(data_dir):
     [
         ("equal", "flat", 0.00569109341, -30.5522354216),
         ("all_different", "flat", [0.000901011325, 0.0162399327], -26.1705993389),
+        ("equal", "fitzjohn", 0.00570296931, -30.5516454657),
         ("all_different", "fitzjohn", [0.000890415100, 0.0162509169], -25.4808835063),
     ],
 )
@@ -45,15 +48,29 @@ def test_a_badly_scaled_prior_changes_nothing(primates, prior):
     np.testing.assert_allclose(best.standard_errors["rate"], [0.001101, 0.006049], rtol=1e-3)
 
 
-def test_squamates_match_diversitree(data_dir):
-    tree, trait = pp.match(
+@pytest.fixture(scope="module")
+def squamates(data_dir):
+    return pp.match(
         pp.read_tree(data_dir / "squamates/pyron_Scaledtree.tre"),
         pp.read_characters(data_dir / "squamates/PyronParityData.csv"),
         unmatched="prune",
     )
-    best = pp.maximum_likelihood(pp.models.mk(), tree, trait)
-    assert best.log_likelihood == pytest.approx(-567.2045129697, abs=1e-7)
-    np.testing.assert_allclose(best["rate"], [0.000749977230, 0.00597885457], rtol=1e-4)
+
+
+# From diversitree 0.10-1.
+@pytest.mark.parametrize(
+    ("structure", "root", "rate", "log_likelihood"),
+    [
+        ("equal", "flat", 0.00140725111, -586.8768867881),
+        ("all_different", "flat", [0.000749977230, 0.00597885457], -567.2045129697),
+        ("equal", "fitzjohn", 0.00140611778, -586.2309938866),
+        ("all_different", "fitzjohn", [0.000726577332, 0.00617534250], -567.0869003824),
+    ],
+)
+def test_squamates_match_diversitree(squamates, structure, root, rate, log_likelihood):
+    best = pp.maximum_likelihood(pp.models.mk(structure, root=root), *squamates)
+    assert best.log_likelihood == pytest.approx(log_likelihood, abs=1e-7)
+    np.testing.assert_allclose(best["rate"], rate, rtol=1e-4)
 
 
 def regression(tree, data):
@@ -172,6 +189,30 @@ def impossible(tree, trait):
 def test_refusals(model, message):
     with pytest.raises(pp.DataError, match=message):
         pp.maximum_likelihood(model, TREE, TRAIT)
+
+
+def test_a_random_walk_of_rates_is_refused():
+    with pytest.raises(pp.DataError, match="'speciation_waves' holds random effects"):
+        pp.maximum_likelihood(pp.models.smooth_skyline(), TREE, None)
+
+
+def test_a_trait_and_its_logarithm_are_not_compared():
+    mass, model = np.array([1, 2, 4, 3, 9, 7, np.nan, 5]), pp.models.brownian_motion()
+    raw, again, logs = (
+        pp.maximum_likelihood(model, TREE, values, num_starts=1)
+        for values in (mass, mass.copy(), np.log(mass))
+    )
+    assert len(pp.aic_table([raw, again])) == 2
+    with pytest.raises(pp.DataError, match="densities of different numbers"):
+        pp.aic_table([raw, logs])
+
+
+def test_only_a_model_of_diversification_explains_the_tree():
+    def explained(model):
+        return Surface.of(Problem.checked(model, TREE, TRAIT), None).measurements
+
+    assert explained(pp.models.mk()).size == 0
+    np.testing.assert_array_equal(explained(pp.models.bisse()), np.sort(TREE.branching_times))
 
 
 def test_a_lone_best_start_is_reported():

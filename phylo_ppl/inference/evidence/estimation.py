@@ -24,6 +24,7 @@ from phylo_ppl.inference.likelihood import (
     SiteNames,
     count_observations,
     likelihood_sites,
+    measurements,
     observed_sites,
 )
 from phylo_ppl.inference.parallel import progress
@@ -49,6 +50,8 @@ class MarginalLikelihood:
     reference : {"fitted", "prior"}
     num_draws : int
         On all stones together.
+    measurements : ndarray or None
+        The sorted real numbers that the likelihood is a density of, which rivals must share.
     """
 
     log_marginal_likelihood: float
@@ -62,6 +65,7 @@ class MarginalLikelihood:
     model: ModelFunction
     tree: Tree
     data: Any
+    measurements: np.ndarray | None = None
 
     def __float__(self) -> float:
         return self.log_marginal_likelihood
@@ -171,6 +175,7 @@ def marginal_likelihood(
         model,
         tree,
         problem.data,
+        problem.inspect(lambda trace: measurements(trace, sites)),
     )
 
 

@@ -76,6 +76,11 @@ class MaximumLikelihood(Mapping[str, xr.DataArray]):
         return int(self._point.num_observations)
 
     @property
+    def measurements(self) -> np.ndarray | None:
+        """The sorted real numbers that the likelihood is a density of, which rivals must share."""
+        return self._surface.measurements
+
+    @property
     def aic(self) -> float:
         """Akaike's information criterion, ``2 k - 2 ln L``."""
         return 2 * self.num_parameters - 2 * self.log_likelihood

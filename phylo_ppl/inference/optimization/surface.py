@@ -25,6 +25,7 @@ from phylo_ppl.inference.likelihood import (
     count_observations,
     likelihood_sites,
     log_density,
+    measurements,
 )
 from phylo_ppl.inference.problem import Problem, Site, Trace, chain_of, is_latent, unwrap
 
@@ -71,6 +72,7 @@ class Surface:
     """The unconstrained shape of each parameter."""
     kinds: np.ndarray
     """The `Kind` of each coordinate."""
+    measurements: np.ndarray | None
 
     @classmethod
     def of(cls, problem: Problem, likelihood: SiteNames) -> "Surface":
@@ -84,7 +86,8 @@ class Surface:
                     transform = biject_to(site["fn"].support)
                     shapes[name] = transform.inverse_shape(np.shape(site["value"]))
                     kinds += [_kind(transform)] * math.prod(shapes[name])
-            return cls(problem, likelihood_sites(trace, likelihood), shapes, np.array(kinds, int))
+            sites = likelihood_sites(trace, likelihood)
+            return cls(problem, sites, shapes, np.array(kinds, int), measurements(trace, sites))
 
         return problem.inspect(read)
 
@@ -211,16 +214,15 @@ def _check_site(problem: Problem, trace: Trace, site: Site) -> None:
         )
     chains = [chain for chain in map(chain_of, trace.values()) if chain is not None]
     has_clock = any(is_traced(chain.branch_rates) for chain in chains)
-    is_marked = site["infer"].get("is_random_effect", False)
+    what = "holds random effects" if site["infer"].get("is_random_effect", False) else ""
     for size in np.shape(site["value"]):
         per_branch = size in (tree.num_nodes, tree.num_nodes - 1)
-        if (
-            is_marked
-            or (per_branch and has_clock)
-            or (size > _FEW_VALUES and (per_branch or size == tree.num_tips))
-        ):
-            raise DataError(
-                f"The site {name!r} has a value for each {'branch' if per_branch else 'tip'}. The "
-                "likelihood integrates over such random effects; at their best values it would "
-                "fit any data, and AIC would not hold. Use fit and marginal_likelihood."
-            )
+        is_long = size > _FEW_VALUES and (per_branch or size == tree.num_tips)
+        if is_long or (per_branch and has_clock):
+            what = f"has a value for each {'branch' if per_branch else 'tip'}"
+    if what:
+        raise DataError(
+            f"The site {name!r} {what}. The likelihood integrates over such random effects; at "
+            "their best values it would fit any data, and AIC would not hold. Use fit and "
+            "marginal_likelihood."
+        )
