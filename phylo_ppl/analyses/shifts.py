@@ -59,6 +59,7 @@ def branch_rates(
 
     shape = [len(labels) for labels in draws.values()]
     batches = map_draws(rates, problem, values, int(np.prod(shape)), "rates", progress_bar)
+    result: Any
     if per_draw:
         result = np.concatenate(list(batches)).reshape(*shape, -1)
     else:

@@ -73,8 +73,8 @@ class PhyloCTMC(Distribution):
         "rates": constraints.dependent(is_discrete=False, event_dim=2)
     }
     support = _TipLikelihoods()
-    pytree_data_fields = ("tree", "rates", "root", "branch_rates")
-    pytree_aux_fields = ("root_rule", "states", "classes")
+    pytree_data_fields: tuple[str, ...] = ("tree", "rates", "root", "branch_rates")
+    pytree_aux_fields: tuple[str, ...] = ("root_rule", "states", "classes")
     _equal_rates = False
 
     def __init__(

@@ -122,7 +122,7 @@ class SkylineMove(Move):
         normals = jax.random.normal(keys[1], (len(kinds), 2))
         fresh = prior.sample_rates(keys[2], kinds.shape)
 
-        def update(visit: Visit, drawn: tuple[Array, ...]) -> tuple[Visit, Array]:
+        def update(visit: Visit, drawn: tuple) -> tuple[Visit, Array]:
             intervals, correction = _propose(prior, visit.point.others[self.site], *drawn[1:])
             point = visit.point.having(self.site, intervals)
             return metropolis(drawn[0], visit, Visit(point, target.potential(point)), correction)

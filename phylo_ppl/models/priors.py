@@ -96,7 +96,7 @@ class Model:
                 f"This model's data must be Characters, not {type(data).__name__}. Get them from "
                 "read_characters(path), Characters.from_dict or Characters.from_pandas."
             )
-        sampled = set()
+        sampled: set[str] = set()
 
         def sample(
             site: str, build: Callable | None = None, /, *parts: str, **axes: Sequence[str]

@@ -38,8 +38,8 @@ def add_legend(ax: Axes, handles: Sequence[Any], labels: Sequence[str], **style:
     boxes = {"handlelength": 1.1, "handleheight": 1.0, "labelspacing": 0.35, "alignment": "left"}
     if earlier := ax.get_legend():
         ax.add_artist(earlier)
-    style = defaults | spacing | boxes | style
-    legend = ax.legend(handles, labels, **style)
+    options: dict[str, Any] = {**defaults, **spacing, **boxes, **style}
+    legend = ax.legend(handles, labels, **options)
     for text in (*legend.get_texts(), legend.get_title()):
         text.set(color=INK, **PLAIN)
     return legend

@@ -72,7 +72,7 @@ def through_time(run: Run) -> Iterator[Block]:
     if len(can_simulate) != 1:
         return
     yield Heading("Diversification through time")
-    if (counts := run.idata["posterior"].get("num_shifts")) is not None:
+    if (counts := run.idata["posterior"].dataset.get("num_shifts")) is not None:
         shares = np.bincount(counts.values.ravel().astype(int)) / counts.size
         table = pd.DataFrame({"shifts": range(len(shares)), "probability": shares})
         yield Table("num_shifts", table, "The posterior probability of each number of shifts.")

@@ -94,9 +94,10 @@ def _cells(table: pd.DataFrame) -> dict[str, Any]:
     }
 
 
-def _format_cell(value: object) -> str:
-    if not isinstance(value, float | np.floating):
-        return str(value)
+def _format_cell(cell: object) -> str:
+    if not isinstance(cell, float | np.floating):
+        return str(cell)
+    value = float(cell)
     if np.isnan(value):
         return "\N{EN DASH}"
     if 100 <= abs(value) < 1e7 or (value.is_integer() and abs(value) < 100):

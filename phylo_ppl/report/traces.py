@@ -20,7 +20,8 @@ def draw_traces(parameters: Mapping[str, np.ndarray]) -> Figure:
     columns = min(_COLUMNS, len(parameters))
     rows = -(-len(parameters) // columns)
     size = np.array([columns * _CELL_WIDTH, rows * _CELL_HEIGHT])
-    figure = Figure(figsize=tuple(size), layout="none")
+    figure = Figure(figsize=(size[0], size[1]))
+    figure.set_layout_engine("none")
     for position, (name, draws) in enumerate(parameters.items()):
         row, column = divmod(position, columns)
         box = [column * _CELL_WIDTH + 0.62, (rows - 1 - row) * _CELL_HEIGHT + 0.27, 1.95, 0.78]
