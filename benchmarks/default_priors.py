@@ -47,9 +47,12 @@ def width():
     wide = dict.fromkeys(["rate_gain_sd", "rate_loss_sd"], Exponential(1 / 20)) | dict.fromkeys(
         ["rate_gain_median", "rate_loss_median", "switch_slow_fast", "switch_fast_slow"], rate
     )
-    for title, priors in {"default": {}, "wider": wide}.items():
+    # Draws from the wider priors have rates in the millions, where warm-up takes very long.
+    start = dict.fromkeys(wide, 0.002) | dict.fromkeys(["rate_gain_sd", "rate_loss_sd"], 2.0)
+    options = {"num_chains": 2, "num_warmup": 300, "num_samples": 1000, "init_values": start}
+    for title, priors in {"wider": wide, "default": {}}.items():
         model = pp.models.hidden_rates(priors=priors)
-        idata = fit(title, model, tree, trait, num_chains=2, num_warmup=400, num_samples=1600)
+        idata = fit(title, model, tree, trait, **options)
         names = ["rate_gain", "rate_loss", "switch_slow_fast", "switch_fast_slow"]
         quantiles = idata["posterior"].dataset[names].quantile([0.05, 0.5, 0.95], ["chain", "draw"])
         with pd.option_context("display.float_format", "{:.2g}".format):

@@ -19,6 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from numpy.polynomial import Chebyshev, Polynomial
 
 from phylo_ppl.kernels.loops import (
     binary_exponent,
@@ -70,7 +71,9 @@ def transition_matrices(rates: Array, times: Array) -> Array:
 class _Series(NamedTuple):
     clock: Array
     powers: Array
-    """The powers of the matrix of jumps, with axes (terms, from, to)."""
+    """The powers of the matrix of jumps, with axes (orders, from, to)."""
+    terms: Array
+    """The lower powers, with the higher ones folded in; see `_folding`."""
     weights: Array
     """The Poisson probabilities of each branch's remainder, with axes (terms, branches)."""
     strides: Array
@@ -78,14 +81,14 @@ class _Series(NamedTuple):
     most_strides: Array
 
     def remainder(self, branch: Array) -> Array:
-        return _mix(read(self.weights, branch, axis=1), self.powers)
+        return _mix(read(self.weights, branch, axis=1), self.terms)
 
 
 @functools.cache
 def _stride(num_states: int) -> tuple[float, np.ndarray]:
     """Return the most ticks that the series may expect, and the weights of its terms there."""
     # A product costs more against one term as the matrix grows, so large ones get long series.
-    ticks = 1.0 if num_states <= 4 else 2.0 if num_states <= 6 else 4.0 if num_states <= 16 else 8.0
+    ticks = 2.0 if num_states <= 6 else 4.0 if num_states <= 16 else 8.0
 
     def term(order: int) -> float:
         return ticks**order / math.factorial(order)
@@ -96,6 +99,26 @@ def _stride(num_states: int) -> tuple[float, np.ndarray]:
     # The second bound keeps 11 digits of an entry that takes `states - 1` jumps to reach.
     num_terms = max(terms_until(2e-16 * math.exp(ticks)), terms_until(1e-11) + num_states - 1)
     return ticks, math.exp(-ticks) * np.array([term(order) for order in range(num_terms)])
+
+
+@functools.cache
+def _folding(num_states: int) -> np.ndarray:
+    """Return the matrix that shortens the series, with axes (orders, terms).
+
+    Within one stride, a high power of time is nearly a sum of lower ones (Chebyshev's
+    economization). The first `num_states` terms stay as they are, since tiny entries rest on them.
+    """
+    weights = _stride(num_states)[1]
+    folding, allowed = np.eye(len(weights)), min(1e-15, 1e-12 * weights[num_states - 1])
+    for order in range(len(weights) - 1, num_states, -1):
+        degree = order - num_states
+        if 2 * 4.0**-degree * weights[order] * abs(folding[:, order]).sum() > allowed:
+            return folding[:, : order + 1]
+        small = Chebyshev.basis(degree, [0, 1]).convert(kind=Polynomial, domain=[-1, 1]).coef
+        lower = np.arange(num_states, order)
+        shares = -small[:-1] / small[-1] * weights[order] / weights[lower]
+        folding[:, lower] += np.outer(folding[:, order], shares)
+    return folding[:, : num_states + 1]
 
 
 def _mix(weights: Array | np.ndarray, powers: Array) -> Array:
@@ -133,10 +156,11 @@ def _expand(generator: Array, times: Array) -> _Series:
     strides = jnp.floor(spans)
     ticks = (spans - strides) * stride
     strides = strides.astype(jnp.int32).clip(0, 2**table_bits - 1)
-    orders = np.arange(1.0, len(stride_weights) + 1)
+    folding = _folding(len(jumps))
+    orders = np.arange(1.0, folding.shape[1] + 1)
     weights = lax.scan(lambda w, factor: (w * ticks * factor, w), jnp.exp(-ticks), 1 / orders)[1]
-    powers = _powers(jumps, len(orders), len(orders) - 1)
-    return _Series(clock, powers, weights, strides, halvings, strides.max())
+    powers = _powers(jumps, len(stride_weights), len(stride_weights) - 1)
+    return _Series(clock, powers, _mix(folding, powers), weights, strides, halvings, strides.max())
 
 
 def _table_bits(num_branches: int) -> int:
@@ -166,7 +190,7 @@ def _where_positive[T](counts: Array, update: Callable[[Array, T], T], state: T)
 
 
 def _remainders(series: _Series) -> Array:
-    return _mix(series.weights, series.powers)
+    return _mix(series.weights, series.terms)
 
 
 def _with_long_branches(series: _Series) -> Array:
@@ -192,7 +216,7 @@ def _forward(generator: Array, times: Array) -> tuple[Array, _Series]:
 
 def _undo_remainders(series: _Series, cotangents: Array) -> Array:
     """Return the cotangents of the series' powers."""
-    return _mix(series.weights.T, cotangents)
+    return _mix(_folding(cotangents.shape[1]).T, _mix(series.weights.T, cotangents))
 
 
 def _undo_with_long_branches(series: _Series, cotangents: Array) -> Array:
