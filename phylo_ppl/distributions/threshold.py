@@ -19,6 +19,10 @@ from phylo_ppl.distributions.normal import PhyloNormal, check_finite, require_di
 from phylo_ppl.kernels import diffusion, gaussian
 from phylo_ppl.kernels.liabilities import Intervals
 
+# The probability of a tip far from every threshold rounds to 1. Cross-validation would drop it as
+# certain, so that the fit could not be compared with others. It gets about this much doubt.
+_DOUBT = 1e-10
+
 
 class Positions(Logistic):
     """Where each tip's liability lies within the interval of its state, as a real number."""
@@ -84,6 +88,7 @@ class Threshold(Distribution):
         variance += 0.0 if process.error is None else process.error[:, 0] ** 2
         mean += 0.0 if process.offset is None else process.offset[:, 0]
         logs = jnp.log(self.intervals(value).probability(mean, jnp.sqrt(variance)))
+        logs -= _DOUBT * (1 + 1 / (1 + abs(mean)))  # ArviZ refuses equal values at all draws.
         return jnp.where((value > 0).all(-1), jnp.nan, logs)
 
 

@@ -73,6 +73,13 @@ def test_an_ordered_trait_with_lambda_matches_numerical_integration():
     assert idata.log_likelihood["tip"].values.tolist() == list("ABCEF")
 
 
+def test_tips_far_from_the_threshold_stay_in_cross_validation():
+    trait = pp.Characters.from_dict(dict(zip("ABCDEF", [1, 1, 1, None, 0, 0], strict=True)))
+    draw = {"root": 0.0, "trait_position": np.array([20.0, 20.0, 1.0, 0.0, 0.0, 0.0])}
+    left_out = pp.leave_one_out(pp.models.threshold(), draw, TREE, trait)
+    assert left_out.log_likelihood["tip"].values.tolist() == list("ABCEF")
+
+
 def test_the_marginal_likelihood_is_refused():
     with pytest.raises(pp.DataError, match="leave_one_out"):
         pp.marginal_likelihood(pp.models.threshold(order=ORDER), TREE, TRAIT)
