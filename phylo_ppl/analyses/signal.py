@@ -72,12 +72,22 @@ def phylogenetic_signal(
         known = ~np.isnan(values)
         if known.sum() < _FEWEST_TAXA:
             raise DataError(f"Signal needs {_FEWEST_TAXA} taxa with {describe_column(column)}.")
-        require_distinct_tips(tree, known)
-        k = _blomberg_k(tree, values, num_permutations, seed, progress_bar)
-        rows.append((*k, *_pagel_lambda(tree, values), int(known.sum())))
+        clade, values = _clade_with_data(tree, values)
+        require_distinct_tips(clade, ~np.isnan(values))
+        k = _blomberg_k(clade, values, num_permutations, seed, progress_bar)
+        rows.append((*k, *_pagel_lambda(clade, values), int(known.sum())))
     names = ["K", "K_p_value", "lambda", "lambda_p_value", "num_taxa"]
     table = pd.DataFrame(rows, [column.name for column in columns], names)
     return table.iloc[0] if traits.ndim == 1 else table
+
+
+def _clade_with_data(tree: Tree, values: np.ndarray) -> tuple[Tree, np.ndarray]:
+    """Cut off an outgroup without data, as lambda would count the stem to it as shared history."""
+    names = [tree.tip_names[tip] for tip in np.flatnonzero(~np.isnan(values)).tolist()]
+    if len(names) == tree.num_tips or tree.mrca(*names) == tree.root:
+        return tree, values
+    clade = tree.clade(*names)
+    return clade, values[[tree.tip_index(name) for name in clade.tip_names]]
 
 
 @jax.jit

@@ -36,7 +36,7 @@ def design_of(formula: str, table: Any) -> Design:
     try:
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             sides = formulaic.model_matrix(
-                formula, complete, context={}, na_action="ignore", output="numpy"
+                formula, complete, context={"sqrt": np.sqrt}, na_action="ignore", output="numpy"
             )
     except formulaic.errors.FormulaicError as error:
         cause = re.sub(r"\x1b\[[\d;]*m", "", str(error).splitlines()[0])

@@ -107,6 +107,8 @@ def column_named(table: Any, name: Any) -> "pd.Series":
 def standard_errors(tree: Tree, table: Any, error: str | float | None, values: Any) -> Any:
     """Return the standard errors of `values`, from a column's name, one number, or None."""
     if not isinstance(error, str):
+        if getattr(error, "ndim", 0):
+            raise DataError("error= takes the name of a column of the table, or one number.")
         if error is not None and not 0 <= error < np.inf:
             raise DataError(f"error={error!r} must be a column's name, or a number of at least 0.")
         return error or 0

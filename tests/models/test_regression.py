@@ -159,6 +159,21 @@ def test_contrasts_and_signal_name_a_bad_column():
             call()
 
 
+def test_signal_ignores_an_outgroup_without_data():
+    tree = pp.Tree.from_newick("((((A:1,B:2):3,C:2):1,(D:1,E:1,F:0.5):2,G:1):9,Ab:12);")
+    trait = pd.Series([1.0, 2.4, 2.5, 3.0, 4.1, 3.6, np.nan], list("ABCDEFG"))
+    alone = pp.phylogenetic_signal(tree.clade("A", "G"), trait)
+    assert_allclose(pp.phylogenetic_signal(tree, trait.reindex(tree.tip_names)), alone)
+
+
+def test_a_formula_takes_square_roots_and_errors_are_given_by_name():
+    tree, table = awkward_data(0)
+    best = [pp.models.pgls(tree, table, f"y ~ {x}") for x in ("sqrt(se)", "I(se**0.5)")]
+    assert_allclose(*(model.maximum_likelihood().coefficients for model in best))
+    with pytest.raises(pp.DataError, match="name of a column"):
+        pp.models.pgls(tree, table, "y ~ x", error=table["se"])
+
+
 def test_signal_against_every_permutation_and_a_grid_of_lambdas():
     tree = pp.Tree.from_newick("[&R](((A:1,B:2):3,C:2):1,(D:1,E:1,F:0.5):2,G:1);")
     values = np.array([1.0, 1.4, 2.5, 3.0, 4.1, 3.6])
