@@ -59,7 +59,7 @@ def show(title, table):
 def clocks(options):
     """The strict and local clocks, the table of reversals, and two figures."""
     results = {}
-    for name, model in MODELS.items():
+    for name, model in reversed(MODELS.items()):
         idata, changes = fitted(name, options.draws), mapped(name, options.draws).changes()
         ancestor = pp.ancestral_states(model, idata).sel(node=SQUAMATES, state="oviparous")
         rates = idata.posterior["rate"].values
