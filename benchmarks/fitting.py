@@ -4,6 +4,7 @@
 
 The whole analysis runs twice in fresh processes, first with an empty compilation cache. Its wall
 time counts starting Python, imports, reading, `fit` with its warm-up, and `ancestral_states`.
+Its chains are about as long as it takes to reach the smallest ESS of RevBayes, 1,250.
 """
 
 import os
@@ -27,7 +28,7 @@ def fit(**options):
         ["rate_gain_median", "rate_loss_median", "switch_slow_fast", "switch_fast_slow"], rate
     )
     model = pp.models.hidden_rates(priors=priors)
-    return model, pp.fit(model, tree, trait, seed=1, progress_bar=False, **options)
+    return model, pp.fit(model, tree, trait, seed=1, num_warmup=500, progress_bar=False, **options)
 
 
 def smallest_ess(idata):
@@ -39,14 +40,14 @@ def smallest_ess(idata):
 def analyse():
     import phylo_ppl as pp
 
-    model, idata = fit()
+    model, idata = fit(num_samples=750)
     pp.ancestral_states(model, idata, progress_bar=False)
     return time.time(), time.process_time(), peak_megabytes(), smallest_ess(idata)
 
 
 def sample():
-    fit(num_chains=1)  # to load the compiled code
-    cost = measure(fit, num_samples=3000)
+    fit()  # to load the compiled code
+    cost = measure(fit, num_samples=5000)
     return smallest_ess(cost.result[1]) / cost.cpu
 
 
@@ -64,7 +65,7 @@ def main():
             )
         speed = in_new_process(sample)
         print(
-            f"4 x 3,000 draws, warm-up included: {speed:.0f} smallest ESS a CPU second "
+            f"4 x 5,000 draws, warm-up included: {speed:.0f} smallest ESS a CPU second "
             f"({speed / REVBAYES_ESS_A_SECOND:.0f}x RevBayes)"
         )
 
