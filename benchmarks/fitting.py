@@ -40,7 +40,7 @@ def smallest_ess(idata):
 def analyse():
     import phylo_ppl as pp
 
-    model, idata = fit(num_samples=750)
+    model, idata = fit(num_samples=550)
     pp.ancestral_states(model, idata, progress_bar=False)
     return time.time(), time.process_time(), peak_megabytes(), smallest_ess(idata)
 
