@@ -1,6 +1,6 @@
 """Names for the axes of a model's sites and for the states of its chains."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -22,7 +22,7 @@ type Axes = dict[str, Sequence[Any] | None]
 _stated: ContextVar[dict[str, Axes] | None] = ContextVar("stated_axes", default=None)
 
 
-def label_axes(site: str, /, **axes: Sequence[Any]) -> None:
+def label_axes(site: str, /, **axes: Iterable[Any]) -> None:
     """Name the last axes of a site in the result of `fit`. Call it inside the model.
 
     Plates, and sites passed straight to `root=`, `rates=` or `branch_rates=`, are named without it.

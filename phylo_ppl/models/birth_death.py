@@ -46,7 +46,7 @@ class TreeModel(Model):
 
     def priors(self, tree: Tree, data: Any = None) -> dict[str, str]:
         """Return each prior as text, with the numbers that it has on this tree."""
-        shapes = {site: getattr(prior, "shape", tuple)() for site, prior in self.replaced.items()}
+        shapes: dict[str, Any] = {s: getattr(p, "shape", tuple)() for s, p in self.replaced.items()}
         return {s: describe(self._prior(s, tree, shapes.get(s, ()))) for s in self.defaults}
 
 

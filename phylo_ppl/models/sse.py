@@ -167,7 +167,11 @@ def _model(
 
     defaults = dict.fromkeys(_BOTH, DIVERSIFICATION) | {"rate": RATE}
     defaults |= ({"switch_rate": RATE} if classes > 1 else {}) | root_priors(root)
-    shared = {"sampling_fraction": sampling_fraction, "clades": spans, "split": split}
+    shared: dict[str, Any] = {
+        "sampling_fraction": sampling_fraction,
+        "clades": spans,
+        "split": split,
+    }
     shared |= {"structure": structure, "root": root, "condition": condition, "max_steps": max_steps}
     return SSEModel(title, body, defaults, dict(priors or {}), sorter=sorter, options=shared)
 
