@@ -12,8 +12,8 @@ from phylo_ppl.analyses.posterior import ChainPosterior, choose_among
 from phylo_ppl.analyses.regression import check_probability
 from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.labelling import Hidden, fold_states, node_coords, shown_space
+from phylo_ppl.distributions import PhyloCTMC
 from phylo_ppl.inference.problem import ModelFunction, Trace, chain_of
-from phylo_ppl.kernels.process import Process, marginals
 
 
 def ancestral_states(
@@ -100,8 +100,8 @@ def ancestral_states(
     posterior = ChainPosterior.find(model, idata, problem.tree, problem.data, site, num_draws)
     space = shown_space(posterior.space, hidden)
 
-    def probabilities(process: Process, tips: Array, _: Array) -> Array:
-        return fold_states(marginals(process, tips), len(space.names))
+    def probabilities(chain: PhyloCTMC, tips: Array, _: Array) -> Array:
+        return fold_states(chain.marginals(tips), len(space.names))
 
     draws = posterior.draws if per_draw else {}
     sizes = [

@@ -13,10 +13,11 @@ from phylo_ppl.data import DataError, Tree, limits
 from phylo_ppl.data.arrays import Array
 from phylo_ppl.data.errors import check_count
 from phylo_ppl.data.labelling import Hidden, fold_states, shown_space
+from phylo_ppl.distributions import PhyloCTMC
 from phylo_ppl.inference.fitting import chosen_seed
 from phylo_ppl.inference.problem import ModelFunction
 from phylo_ppl.kernels import paths, sse_paths
-from phylo_ppl.kernels.histories import Outline, draw_outline, expected_history
+from phylo_ppl.kernels.histories import Outline, draw_outline
 from phylo_ppl.kernels.process import Process
 from phylo_ppl.kernels.sse import SSEProcess
 from phylo_ppl.maps import Events, StochasticMaps
@@ -73,8 +74,10 @@ def stochastic_maps(
     posterior = ChainPosterior.find(model, idata, tree, data, site, num_maps)
     tree, total = posterior.problem.tree, posterior.num_draws
 
-    def outline(process: Process, tips: Array, number: Array) -> tuple[Outline, Process]:
-        return draw_outline(jax.random.key(number), process, tips), process
+    def outline(chain: PhyloCTMC, tips: Array, number: Array) -> tuple[Outline, Process]:
+        key = jax.random.key(number)
+        process = chain.process_given(jax.random.fold_in(key, 2**31), tips)
+        return draw_outline(key, process, tips), process
 
     roots: list[np.ndarray] = []
     events: list[Events] = []
@@ -212,10 +215,10 @@ def expected_changes(
     space, tree = shown_space(posterior.space, hidden), posterior.problem.tree
     included, size = clade_branches(tree, clade, stem), len(space.names)
 
-    def expectations(process: Process, tips: Array, _: Array) -> tuple[Array, ...]:
-        changes, dwell = expected_history(process, tips, included)
+    def expectations(chain: PhyloCTMC, tips: Array, _: Array) -> tuple[Array, ...]:
+        changes, dwell = chain.expected_history(tips, included)
         changes = fold_states(fold_states(changes, size).mT, size).mT * (1 - np.eye(size))
-        return changes, fold_states(dwell, size), process.parent
+        return changes, fold_states(dwell, size), chain.tree.parent
 
     batches = []
     for *batch, parent in posterior.map(expectations, "expected changes", progress_bar):

@@ -4,14 +4,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from phylo_ppl.analyses.draws import Draws, latent_draws, problem_of
 from phylo_ppl.data import DataError, Tree
+from phylo_ppl.data.arrays import on_common_backend
 from phylo_ppl.data.errors import list_some, unknown_name
 from phylo_ppl.data.labelling import StateSpace
+from phylo_ppl.distributions import PhyloCTMC
 from phylo_ppl.inference.batches import map_draws
 from phylo_ppl.inference.failures import explain_failure
 from phylo_ppl.inference.labels import state_space
@@ -23,10 +24,9 @@ from phylo_ppl.inference.problem import (
     chain_of,
     unwrap,
 )
-from phylo_ppl.kernels.process import Process
 
-type PerDraw = Callable[[Process, Array, Array], Any]
-"""A function of a draw's process, its tips and the draw's position among all the draws."""
+type PerDraw = Callable[[PhyloCTMC, Array, Array], Any]
+"""A function of a draw's distribution, its tips and the draw's position among all the draws."""
 
 
 @dataclass(frozen=True)
@@ -86,9 +86,10 @@ class ChainPosterior:
             site = trace[self.site]
             chain, mask = unwrap(site["fn"])
             # Data that are masked out did not inform the posterior, so they count as missing.
-            tips = jnp.where(mask[..., None, None], chain.as_tips(site["value"]), 1.0)
+            backend, mask, tips = on_common_backend(mask, chain.as_tips(site["value"]))
+            tips = backend.where(mask[..., None, None], tips, 1.0)
             shape = (*map(len, self.batch.values()), *chain.event_shape)
-            return function(chain.process, jnp.broadcast_to(tips, shape), index)
+            return function(chain, backend.broadcast_to(tips, shape), index)
 
         return map_draws(
             of_draw, self.problem, self.values, self.num_draws, description, progress_bar, offset

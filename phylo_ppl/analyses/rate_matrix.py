@@ -10,8 +10,8 @@ from jax import Array
 from phylo_ppl.analyses.draws import Draws
 from phylo_ppl.analyses.posterior import ChainPosterior
 from phylo_ppl.data import Tree
+from phylo_ppl.distributions import PhyloCTMC
 from phylo_ppl.inference.problem import ModelFunction
-from phylo_ppl.kernels.process import Process
 from phylo_ppl.kernels.transitions import off_diagonal
 
 
@@ -31,9 +31,10 @@ def rate_matrix(
     """
     posterior = ChainPosterior.find(model, idata, tree, data, site, num_draws)
 
-    def rates(process: Process, tips: Array, _: Array) -> Array:
-        batch = tips.shape[:-2] if process.rates.ndim > 2 else ()
-        return jnp.broadcast_to(off_diagonal(process.rates), batch + process.rates.shape[-2:])
+    def rates(chain: PhyloCTMC, tips: Array, _: Array) -> Array:
+        own = chain.mean_rates()
+        batch = tips.shape[:-2] if own.ndim > 2 else ()
+        return jnp.broadcast_to(off_diagonal(own), batch + own.shape[-2:])
 
     matrices = np.concatenate(list(posterior.map(rates, "rates", progress_bar=False)))
     leading = posterior.draws | (posterior.batch if matrices.ndim > 3 else {})

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from phylo_ppl.data.arrays import Array, on_common_backend, sealed
-from phylo_ppl.data.cells import CharacterInfo
+from phylo_ppl.data.cells import CharacterInfo, Kind
 from phylo_ppl.data.errors import DataError, MatchError, count, excerpt, unknown_name
 from phylo_ppl.data.names import Interned, find_name
 from phylo_ppl.data.pairing import pair_names
@@ -132,11 +132,18 @@ class CharacterArrays:
         MatchError
             If the tree and the data have different taxa; see `match`.
         """
-        _, likelihoods = on_common_backend(self.likelihoods)
+        return self._by_tip(tree, self.likelihoods)
+
+    def scored(self, tree: TreeArrays) -> Array:
+        """Mark the cells that are neither missing nor gaps, with the leading axes of `tips`."""
+        return self._by_tip(tree, self.kinds[..., None])[..., 0] < Kind.MISSING
+
+    def _by_tip(self, tree: TreeArrays, cells: Array) -> Array:
+        _, cells = on_common_backend(cells)
         if self.num_characters == 1:
-            likelihoods = likelihoods.reshape(likelihoods.shape[1:])
+            cells = cells.reshape(cells.shape[1:])
         if self._taxa is tree._tips:
-            return likelihoods
+            return cells
         pairing = pair_names(tree._tips, self._taxa)
         if not pairing.is_complete:
             raise pairing.error()
@@ -146,7 +153,7 @@ class CharacterArrays:
                 f"The rows {first} and {second} name the same tip. Remove one, or merge rows "
                 "that agree with tree, data = match(tree, data)."
             )
-        return likelihoods[..., pairing.rows, :]
+        return cells[..., pairing.rows, :]
 
 
 @lru_cache(maxsize=8)  # so that picking characters one by one does not take quadratic time

@@ -11,8 +11,9 @@ from numpy.typing import ArrayLike
 
 from phylo_ppl.data import character_exchange
 from phylo_ppl.data.arrays import sealed
+from phylo_ppl.data.ascertainment import check_coding, contradicts
 from phylo_ppl.data.cells import CharacterInfo, Column, Kind, fill_arrays, read_back
-from phylo_ppl.data.character_arrays import CharacterArrays
+from phylo_ppl.data.character_arrays import CharacterArrays, Selection, select
 from phylo_ppl.data.coding import States, checked_states, code_columns, states_by_name
 from phylo_ppl.data.errors import DataError, count, excerpt, list_some, unknown_name
 from phylo_ppl.data.names import Interned, find_name, repeated
@@ -316,6 +317,26 @@ class Characters(CharacterArrays):
     def drop_excluded(self) -> "Characters":
         """Leave out the characters that the file excludes (EXSET, `exclude`, `ccode ]`)."""
         return self[[position for position, out in enumerate(self.excluded) if not out]]
+
+    def drop_contradicting(self, coding: str) -> "Characters":
+        """Leave out the characters that a coding excludes, or may once ambiguities are resolved.
+
+        Examples
+        --------
+        >>> constant = Characters.from_dict({"A": 0, "B": 0, "C": None}, name="constant")
+        >>> varied = Characters.from_dict({"A": 0, "B": 1, "C": 1}, name="varied")
+        >>> Characters.join(constant, varied).drop_contradicting("variable").names
+        ('varied',)
+        """
+        check_coding(coding, self.num_states)
+        faults = contradicts(coding, self.likelihoods, self.kinds < Kind.MISSING)
+        return self[np.flatnonzero(~faults).tolist()]
+
+    def with_ordered(self, ordered: Selection) -> "Characters":
+        """Declare which characters change only between neighbouring states; the rest are free."""
+        chosen = set(select(self.names, ordered, self.character_sets) if np.size(ordered) else [])
+        info = [info._replace(ordered=place in chosen) for place, info in enumerate(self.info)]
+        return self._from_arrays(self.taxa, info, self.likelihoods, self.kinds)
 
     def take_rows(self, rows: np.ndarray, taxa: Sequence[str]) -> "Characters":
         """Return the given rows under new names; -1 gives a row of missing data."""

@@ -12,6 +12,8 @@ from phylo_ppl.distributions.diffusions import (
     PagelLambda,
 )
 from phylo_ppl.distributions.families import HiddenRates, Mk
+from phylo_ppl.distributions.matrices import PhyloMatrix
+from phylo_ppl.distributions.morphology import Morphology
 from phylo_ppl.distributions.normal import PhyloNormal
 from phylo_ppl.distributions.regimes import clade_regimes
 from phylo_ppl.distributions.shifts import RandomLocalClock, RateShifts
@@ -27,9 +29,11 @@ __all__ = [
     "EarlyBurst",
     "HiddenRates",
     "Mk",
+    "Morphology",
     "OrnsteinUhlenbeck",
     "PagelLambda",
     "PhyloCTMC",
+    "PhyloMatrix",
     "PhyloNormal",
     "RandomLocalClock",
     "RateAssignments",

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpyro.distributions import Distribution
 
 from phylo_ppl.data import Tree
 from phylo_ppl.data.arrays import Array, is_traced
@@ -21,6 +22,12 @@ def as_floats(values: Any) -> Array:
     """Convert numbers, nested lists or arrays, staying in NumPy unless something is traced."""
     backend = jnp if is_traced(*jax.tree.leaves(values)) else np
     return backend.asarray(values, dtype=float)
+
+
+def checks_values(options: dict[str, Any]) -> bool:
+    """Say whether a distribution that gets these keywords checks the values of its arguments."""
+    chosen = options.get("validate_args")
+    return getattr(Distribution, "_validate_args", True) if chosen is None else chosen
 
 
 def _require_usable(values: Array, describe: Callable[[tuple[int, ...]], str], remedy: str) -> None:
@@ -94,11 +101,25 @@ def check_root(root: Array, sizes: set[int], values: bool) -> None:
             'probabilities. To fix the root in a state, give that state 1; or use "flat".'
         )
     if values and not is_traced(root):
-        _require_usable(root, _entry("root"), "A probability must lie between 0 and 1.")
-        totals = np.ravel(np.sum(np.asarray(root), -1))
-        worst = totals[np.abs(totals - 1).argmax()]
-        if abs(worst - 1) > _ROOT_SUM_TOLERANCE:
-            raise DataError(f"root sums to {worst:g}. Divide it by its sum to get probabilities.")
+        _require_probabilities(root, "root")
+
+
+def check_frequencies(frequencies: Array, size: int, values: bool = True) -> None:
+    """Refuse anything but a frequency above 0 for each state."""
+    if frequencies.shape[-1:] != (size,):
+        raise DataError(f"frequencies has shape {frequencies.shape}, but there are {size} states.")
+    if values and not is_traced(frequencies):
+        _require_probabilities(frequencies, "frequencies")
+        if not np.all(frequencies):
+            raise DataError("frequencies has a 0. Leave out a state that never occurs.")
+
+
+def _require_probabilities(values: Array, name: str) -> None:
+    _require_usable(values, _entry(name), "A probability must lie between 0 and 1.")
+    totals = np.ravel(np.sum(np.asarray(values), -1))
+    worst = totals[np.abs(totals - 1).argmax()]
+    if abs(worst - 1) > _ROOT_SUM_TOLERANCE:
+        raise DataError(f"{name} sums to {worst:g}. Divide it by its sum to get probabilities.")
 
 
 def check_one_closed_class(rates: Array) -> None:

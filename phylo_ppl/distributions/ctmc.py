@@ -14,6 +14,7 @@ from phylo_ppl.distributions import checks
 from phylo_ppl.distributions.checks import as_floats
 from phylo_ppl.kernels import leave_out
 from phylo_ppl.kernels import process as kernel
+from phylo_ppl.kernels.histories import expected_history
 
 
 class _TipLikelihoods(constraints.ParameterFreeConstraint):
@@ -167,6 +168,18 @@ class PhyloCTMC(Distribution):
     def marginals(self, value: Array) -> Array:
         """Return P(state | value) with axes (..., nodes, states), hidden classes included."""
         return kernel.marginals(self.process, self.as_tips(value))
+
+    def mean_rates(self) -> Array:
+        """Return the rate matrix; that of a mixture is the mean over its classes."""
+        return self.rates
+
+    def process_given(self, key: Array, value: Array) -> kernel.Process:
+        """Return the process that one history of the value follows; a mixture has to draw it."""
+        return self.process
+
+    def expected_history(self, value: Array, included: np.ndarray) -> tuple[Array, Array]:
+        """Return the expected changes and dwell times on the branches that are `included`."""
+        return expected_history(self.process, self.as_tips(value), included)
 
     def tip_log_densities(self, value: Array) -> Array:
         """Return log P(tip | all other tips) with axes (..., tips); NaN for a tip without data."""

@@ -36,7 +36,7 @@ class Mk(PhyloCTMC):
     _equal_rates = True
 
     def __init__(self, tree: Tree, rate: Array, num_states: int, **options: Any) -> None:
-        checks.check_rate(as_floats(rate), "rate", _checks_values(options))
+        checks.check_rate(as_floats(rate), "rate", checks.checks_values(options))
         super().__init__(tree, rates.equal(rate, num_states), **options)
 
 
@@ -76,17 +76,12 @@ class HiddenRates(PhyloCTMC):
         **options: Any,
     ) -> None:
         class_rates, switch_rates = as_floats(class_rates), as_floats(switch_rates)
-        checks.check_rate_matrix(class_rates, "class_rates", _checks_values(options))
+        checks.check_rate_matrix(class_rates, "class_rates", checks.checks_values(options))
         check = checks.check_rate_matrix if switch_rates.ndim else checks.check_rate
-        check(switch_rates, "switch_rates", _checks_values(options))
+        check(switch_rates, "switch_rates", checks.checks_values(options))
         combined = rates.hidden(class_rates, switch_rates)
         num_classes = np.shape(class_rates)[-3]
         if classes is not None and len(classes) != num_classes:
             raise DataError(f"classes has {len(classes)} names, but class_rates has {num_classes}.")
         names = num_classes if classes is None else classes
         super().__init__(tree, combined, classes=names, **options)
-
-
-def _checks_values(options: dict[str, Any]) -> bool:
-    chosen = options.get("validate_args")
-    return getattr(PhyloCTMC, "_validate_args", True) if chosen is None else chosen

@@ -11,22 +11,28 @@ from numpy.typing import ArrayLike
 
 from phylo_ppl.data.arrays import Array, on_common_backend
 from phylo_ppl.data.errors import DataError, check_choice
-from phylo_ppl.distributions.checks import as_floats
+from phylo_ppl.distributions.checks import as_floats, check_frequencies, check_rate
 from phylo_ppl.distributions.discretization import discretize, gamma_classes, lognormal_classes
+from phylo_ppl.distributions.frequencies import frequency_classes
 
 __all__ = [
     "STRUCTURES",
     "all_different",
     "discretize",
     "equal",
+    "frequency_classes",
     "from_index",
     "gamma_classes",
+    "gtr",
     "hidden",
+    "hky",
     "index_matrix",
     "irreversible",
+    "jc",
     "ladder",
     "lognormal_classes",
     "ordered",
+    "reversible",
     "symmetric",
 ]
 
@@ -137,6 +143,44 @@ def _count(rates: Array) -> int:
 
 def _fill(structure: str, rates: Array, num_states: int) -> Array:
     return from_index(rates, index_matrix(structure, max(num_states, 2)))
+
+
+def reversible(exchange: Array, frequencies: Array) -> Array:
+    """Return rates ``exchange[i, j] x frequencies[j]``, scaled to one change in a unit of time.
+
+    With a symmetric `exchange`, the frequencies are the stationary ones.
+    """
+    _, exchange, frequencies = on_common_backend(as_floats(exchange), as_floats(frequencies))
+    check_frequencies(frequencies, exchange.shape[-1])
+    rates = exchange * (1 - np.eye(exchange.shape[-1])) * frequencies[..., None, :]
+    return rates / (frequencies[..., None] * rates).sum((-2, -1), keepdims=True)
+
+
+def gtr(exchangeabilities: Array, frequencies: Array) -> Array:
+    """Return the general reversible model of A, C, G and T, with one substitution a unit of time.
+
+    The exchangeabilities are those of AC, AG, AT, CG, CT and GT, on any scale.
+    """
+    check_rate(as_floats(exchangeabilities), "exchangeabilities")
+    return reversible(symmetric(exchangeabilities, 4), frequencies)
+
+
+def hky(kappa: Array, frequencies: Array) -> Array:
+    """Return `gtr` with transitions (AG and CT) `kappa` times as exchangeable as the rest."""
+    backend, kappa = on_common_backend(as_floats(kappa))
+    check_rate(kappa, "kappa")
+    return gtr(backend.where(np.arange(6) % 3 == 1, kappa[..., None], 1.0), frequencies)
+
+
+def jc() -> Array:
+    """Return the model of Jukes and Cantor: `gtr` with all rates equal.
+
+    Examples
+    --------
+    >>> jc().sum(1).tolist()
+    [1.0, 1.0, 1.0, 1.0]
+    """
+    return equal(1 / 3, 4)
 
 
 def ladder(up: Array, down: Array, num_states: int, *, skip: bool = False) -> Array:

@@ -57,9 +57,8 @@ def batch_axes(problem: Problem, site: Site) -> dict[str, list[Any]]:
         return {f"{name}_dim_{axis}": list(range(size)) for axis, size in enumerate(shape)}
     axes: dict[str, list[Any]] = {f"batch_{n}": list(range(s)) for n, s in enumerate(shape[:-1])}
     if shape:
-        source = source_of(problem, value)
-        named = source is not None and source.num_characters == shape[-1]
-        axes["character"] = list(source.names if source and named else range(shape[-1]))
+        names = getattr(base, "names", None) or getattr(source_of(problem, value), "names", ())
+        axes["character"] = list(names if len(names) == shape[-1] else range(shape[-1]))
     return axes
 
 

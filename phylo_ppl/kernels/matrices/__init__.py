@@ -1,0 +1,1 @@
+"""Pruning for hundreds to thousands of characters under a mixture of chains."""
