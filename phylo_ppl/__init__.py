@@ -32,6 +32,7 @@ from phylo_ppl.data import Characters, DataError, Tree, match
 from phylo_ppl.distributions import (
     SSE,
     BirthDeath,
+    BranchLengths,
     BrownianMotion,
     CorrelatedBrownianMotion,
     EarlyBurst,
@@ -120,6 +121,7 @@ from phylo_ppl.models.effects import phylogenetic_effect
 __all__ = [
     "SSE",
     "BirthDeath",
+    "BranchLengths",
     "BrownianMotion",
     "Characters",
     "ConvergenceWarning",

@@ -12,6 +12,7 @@ from phylo_ppl.distributions.diffusions import (
     PagelLambda,
 )
 from phylo_ppl.distributions.families import HiddenRates, Mk
+from phylo_ppl.distributions.lengths import BranchLengths
 from phylo_ppl.distributions.matrices import PhyloMatrix
 from phylo_ppl.distributions.morphology import Morphology
 from phylo_ppl.distributions.normal import PhyloNormal
@@ -24,6 +25,7 @@ from phylo_ppl.distributions.threshold import threshold_trait
 __all__ = [
     "SSE",
     "BirthDeath",
+    "BranchLengths",
     "BrownianMotion",
     "CorrelatedBrownianMotion",
     "EarlyBurst",

@@ -111,7 +111,9 @@ class Morphology(PhyloMatrix):
 
     def _has_valid_parameters(self) -> Array:
         is_valid = super()._has_valid_parameters()
-        return is_valid if self.concentration is None else is_valid & jnp.all(self.concentration > 0)
+        return (
+            is_valid if self.concentration is None else is_valid & jnp.all(self.concentration > 0)
+        )
 
 
 def _check_sizes(data: Characters, sizes: list[int], coding: str, must_agree: bool) -> None:

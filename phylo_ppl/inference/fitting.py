@@ -88,7 +88,8 @@ def fit(
         check_count(name, value, least)
     seed = chosen_seed(seed)
     problem = Problem.checked(model, tree, data)
-    tree.require_root()
+    if getattr(model, "needs_root", True):
+        tree.require_root()
     inputs = input_groups(problem.tree, problem.data)
     axes = site_axes(problem)
     _check_site_names(list(axes))

@@ -24,6 +24,8 @@ from phylo_ppl.data.traits import in_tip_order, is_table
 from phylo_ppl.distributions import PhyloCTMC, PhyloNormal
 from phylo_ppl.distributions.checks import check_tree_type
 
+_MOST_CHARACTERS_TRACED = 16
+
 type ModelFunction = Callable[[Tree, Any], Any]
 type Site = dict[str, Any]
 type Trace = Mapping[str, Site]
@@ -32,6 +34,15 @@ type Trace = Mapping[str, Site]
 def is_characters(value: object) -> bool:
     """Say whether a part of the data is `Characters`, at which a walk over the data stops."""
     return isinstance(value, Characters)
+
+
+def stays_concrete(part: object) -> bool:
+    """Say whether a part of the data is compiled into a model, and not passed as an argument.
+
+    A model gets a real pandas object, to use as it likes. It gets a real matrix, so that equal
+    characters can be found and computed once.
+    """
+    return is_table(part) or (isinstance(part, Characters) and len(part) > _MOST_CHARACTERS_TRACED)
 
 
 @dataclass(frozen=True)
@@ -68,17 +79,21 @@ class Problem:
     def arrays(self) -> list[Array]:
         """The arrays of the tree and the data. Compiled code takes these as arguments.
 
-        Tables are not among them: a model gets a real pandas object, to use as it likes.
+        The parts that `stays_concrete` picks are not among them.
         """
-        leaves = jax.tree.leaves((self.tree, self.data))
-        return jax.device_put([leaf for leaf in leaves if not is_table(leaf)])
+        leaves = jax.tree.leaves((self.tree, self.data), is_leaf=stays_concrete)
+        return jax.device_put([leaf for leaf in leaves if not stays_concrete(leaf)])
 
     def bind(self, arrays: list[Array] | None = None) -> Callable[[], Any]:
         """Return the model as a function of no arguments, on traced `arrays` or on its own."""
         arguments = self.tree, self.data
         if arrays is not None:
             given = iter(arrays)
-            arguments = jax.tree.map(lambda own: own if is_table(own) else next(given), arguments)
+            arguments = jax.tree.map(
+                lambda own: own if stays_concrete(own) else next(given),
+                arguments,
+                is_leaf=stays_concrete,
+            )
         if not any(map(is_table, jax.tree.leaves(self.data))):
             return lambda: self.model(*arguments)
 

@@ -13,10 +13,12 @@ from phylo_ppl.models.continuous import (
 from phylo_ppl.models.correlated import pagel
 from phylo_ppl.models.discrete import hidden_rates, mk
 from phylo_ppl.models.hidden import covarion, free_hidden_rates, precursor
+from phylo_ppl.models.matrices import character_matrix
 from phylo_ppl.models.priors import Model, rate_scale
 from phylo_ppl.models.regression import pgls
 from phylo_ppl.models.sse import bisse, character_independent, hisse
 from phylo_ppl.models.sse_comparison import compare_diversification, diversification_candidates
+from phylo_ppl.models.substitution import substitution
 from phylo_ppl.models.thresholds import threshold
 
 __all__ = [
@@ -24,6 +26,7 @@ __all__ = [
     "bisse",
     "brownian_motion",
     "character_independent",
+    "character_matrix",
     "clade_clock",
     "compare_diversification",
     "correlated_brownian_motion",
@@ -46,5 +49,6 @@ __all__ = [
     "skyline",
     "smooth_skyline",
     "strict_clock",
+    "substitution",
     "threshold",
 ]

@@ -36,7 +36,7 @@ def rate_scale(tree: Tree) -> Array:
 
 @dataclass(frozen=True)
 class Default:
-    """A default prior, as a function of the tree and of the site's length, and in words."""
+    """A default prior, as a function of the tree and of the site's last axis, and in words."""
 
     build: Callable[[Tree, int], dist.Distribution]
     text: str
@@ -74,6 +74,8 @@ class Model:
     replaced: Mapping[str, Prior]
     target_accept_prob: float | None = field(default=None, kw_only=True)
     """What `fit` aims for by default, where the usual steps would diverge."""
+    needs_root: bool = field(default=True, kw_only=True)
+    """Whether `fit` refuses an unrooted tree."""
 
     def __post_init__(self) -> None:
         for site, prior in self.replaced.items():
@@ -116,12 +118,13 @@ class Model:
 
     def _prior(self, site: str, tree: Tree, shape: tuple[int, ...]) -> dist.Distribution:
         default = self.defaults[site]
-        prior = (
-            self.replaced[site] if site in self.replaced else default.build(tree, math.prod(shape))
-        )
+        size = math.prod(shape[-1:])
+        prior = self.replaced[site] if site in self.replaced else default.build(tree, size)
         if not isinstance(prior, dist.Distribution):
             prior = prior(tree)
-        if prior.shape() != shape and (prior.event_shape or prior.batch_shape not in ((), (1,))):
+        if prior.shape() not in (shape, shape[-1:]) and (
+            prior.event_shape or prior.batch_shape not in ((), (1,))
+        ):
             raise DataError(
                 f"priors[{site!r}] has shape {prior.shape()}, but the site has {shape}."
             )
@@ -138,7 +141,9 @@ class Model:
             )
         if not default.is_rate and prior.support is not dist.constraints.simplex:
             raise DataError(f"priors[{site!r}] must be over probabilities, as Dirichlet is.")
-        return prior if prior.event_shape else prior.expand(shape).to_event()
+        if prior.event_shape == shape and shape:
+            return prior
+        return prior.expand(shape[: len(shape) - prior.event_dim]).to_event()
 
     def priors(self, tree: Tree, data: Characters) -> dict[str, str]:
         """Return each site's prior as text, with the numbers that it has on this tree."""

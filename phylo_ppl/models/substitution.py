@@ -1,0 +1,253 @@
+"""How the characters of a matrix change: the part that models of lengths and of ages share."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+
+from phylo_ppl.data import Characters, DataError, Tree
+from phylo_ppl.data.arrays import Array
+from phylo_ppl.data.ascertainment import check_coding
+from phylo_ppl.data.character_arrays import Selection, select
+from phylo_ppl.data.errors import check_choice, check_count, list_some
+from phylo_ppl.distributions import Morphology, PhyloMatrix, rates
+from phylo_ppl.inference.labels import label_axes
+from phylo_ppl.models.priors import FREQUENCIES, Default, Sampler
+
+_PAIRS = ("AC", "AG", "AT", "CG", "CT", "GT")
+_NUCLEOTIDES = ("dna", "rna")
+_DNA, _OTHERS = "with DNA", "with morphology"
+
+
+def _log_normal(median: float, sd: float, when: str = "") -> Default:
+    text = f"LogNormal(median = {median:g}, sd = {sd:g})"
+    return Default(lambda *_: dist.LogNormal(math.log(median), sd), text, when=when)
+
+
+def _flat(when: str) -> Default:
+    return Default(FREQUENCIES.build, FREQUENCIES.text, is_rate=False, when=when)
+
+
+@dataclass(frozen=True, repr=False)
+class Substitution:
+    """The options of `substitution`, and the part of a model that they describe."""
+
+    dna: str
+    coding: str
+    scored: bool | None
+    among_characters: str | None
+    classes: int
+    frequencies: str
+    root: str
+    partitions: Sequence[str] | Mapping[str, Selection] | None
+
+    def __repr__(self) -> str:
+        usual = substitution()
+        changed = [f.name for f in fields(self) if getattr(self, f.name) != getattr(usual, f.name)]
+        return f"substitution({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
+
+    @property
+    def is_reversible(self) -> bool:
+        """Whether the likelihood is the same wherever the tree is rooted."""
+        return self.root == "stationary"
+
+    @property
+    def defaults(self) -> dict[str, Default]:
+        """The default prior of each site that `observe` may sample."""
+        found = {
+            "gamma": {"gamma_shape": _log_normal(1, 1.25)},
+            "lognormal": {"lognormal_sd": _log_normal(1, 0.75)},
+            None: {},
+        }[self.among_characters]
+        found["rate_shares"] = _flat("with several partitions")
+        found |= {
+            "jc": {},
+            "hky": {"kappa": _log_normal(4, 1.25, _DNA), "base_frequencies": _flat(_DNA)},
+            "gtr": {"exchangeabilities": _flat(_DNA), "base_frequencies": _flat(_DNA)},
+        }[self.dna]
+        found |= {
+            "equal": {},
+            "estimated": {"frequencies": _flat(_OTHERS)},
+            "mixture": {"concentration": _log_normal(2, 1.25, _OTHERS)},
+        }[self.frequencies]
+        if self.root != "stationary":
+            found["rf"] = _flat(_OTHERS)
+        if self.root == "either":
+            even = Default(lambda *_: dist.Bernoulli(0.5), "Bernoulli(0.5)", when=_OTHERS)
+            found["directional"] = even
+        return found
+
+    def split(self, data: Characters) -> dict[str, Characters]:
+        """Return the characters of each partition, without those that their file excludes."""
+        kinds = [_kind(info.datatype) for info in data.info]
+        if self.partitions is None:
+            chosen = {kind: [n for n, own in enumerate(kinds) if own == kind] for kind in kinds}
+        else:
+            named = self.partitions
+            named = named if isinstance(named, Mapping) else {name: name for name in named}
+            chosen = {n: select(data.names, own, data.character_sets) for n, own in named.items()}
+        used = ~np.array(data.excluded)
+        counts = np.bincount(np.concatenate(list(chosen.values())), minlength=len(data))
+        for faults, place in [(counts == 0, "no partition"), (counts > 1, "several partitions")]:
+            if names := [data.names[n] for n in np.flatnonzero(faults & used)]:
+                raise DataError(f"These characters are in {place}: {list_some(names)}.")
+        kept = {name: [n for n in own if used[n]] for name, own in chosen.items()}
+        for name, own in kept.items():
+            if len({kinds[n] for n in own}) > 1:
+                raise DataError(f"The partition {name!r} mixes types of data. Split it.")
+        if not used.any():
+            raise DataError("The file excludes all of these characters.")
+        return {name: data[own] for name, own in kept.items() if own}
+
+    def observe(
+        self, tree: Tree, data: Characters, sample: Sampler, branch_rates: Array | None = None
+    ) -> None:
+        """Sample the parameters, and observe each partition as a site of its name."""
+        parts = self.split(data)
+        genes = {n: part for n, part in parts.items() if _kind(part.info[0].datatype) == "dna"}
+        others = {name: part for name, part in parts.items() if name not in genes}
+        classes = self._rate_classes(parts, sample)
+        options = self._gene_options(genes, sample) | self._morphology_options(others, sample)
+        for name, part in parts.items():
+            own = options[name] | {"rate_classes": classes[name], "branch_rates": branch_rates}
+            chain = PhyloMatrix(tree, **own) if name in genes else Morphology(tree, part, **own)
+            numpyro.sample(name, chain, obs=part.tips(tree))
+
+    def _rate_classes(self, parts: dict[str, Characters], sample: Sampler) -> dict[str, Array]:
+        speeds: Array = np.ones(1)
+        if len(parts) > 1:
+            sizes = np.array([len(part) for part in parts.values()])
+            speeds = sample("rate_shares", partition=list(parts)) * sizes.sum() / sizes
+            label_axes("partition_rate", partition=list(parts))
+            numpyro.deterministic("partition_rate", speeds)
+        classes = dict.fromkeys(parts, np.ones(1))
+        if self.among_characters == "gamma":
+            for name, shape in _each(sample, "gamma_shape", parts).items():
+                classes[name] = rates.gamma_classes(shape, self.classes)
+        elif self.among_characters == "lognormal":
+            for name, sd in _each(sample, "lognormal_sd", parts).items():
+                mean_one = dist.LogNormal(-(sd**2) / 2, sd)
+                classes[name] = rates.discretize(mean_one, self.classes, "mean")
+        return {name: classes[name] * speeds[place] for place, name in enumerate(parts)}
+
+    def _gene_options(self, genes: dict[str, Characters], sample: Sampler) -> dict[str, dict]:
+        found = {
+            name: {"rates": rates.jc(), "root": "flat", "states": part.states, "names": part.names}
+            for name, part in genes.items()
+        }
+        if genes and self.dna != "jc":
+            bases = next(iter(genes.values())).states
+            frequencies = _each(sample, "base_frequencies", genes, state=bases)
+            if self.dna == "hky":
+                build, exchange = rates.hky, _each(sample, "kappa", genes)
+            else:
+                build, exchange = rates.gtr, _each(sample, "exchangeabilities", genes, pair=_PAIRS)
+            for name, own in frequencies.items():
+                found[name] |= {"rates": build(exchange[name], own), "root": own}
+        return found
+
+    def _morphology_options(self, parts: dict[str, Characters], sample: Sampler) -> dict[str, dict]:
+        found: dict[str, dict] = {
+            name: {
+                "coding": "all" if part.info[0].datatype == "protein" else self.coding,
+                "scored": self.scored,
+            }
+            for name, part in parts.items()
+        }
+        if parts and self.frequencies == "mixture":
+            for name, concentration in _each(sample, "concentration", parts).items():
+                found[name]["concentration"] = concentration
+        if parts and self.frequencies == "estimated":
+            states = max((part.states for part in parts.values()), key=len)
+            for name, frequencies in _each(sample, "frequencies", parts, state=states).items():
+                found[name]["frequencies"] = frequencies
+            if self.root != "stationary":
+                roots = _each(sample, "rf", parts, state=states)
+                flags = _each(sample, "directional", parts) if self.root == "either" else {}
+                for name, own in found.items():
+                    own["root"] = jnp.where(flags.get(name, 1), roots[name], own["frequencies"])
+        return found
+
+
+def _kind(datatype: str) -> str:
+    return (
+        "dna" if datatype in _NUCLEOTIDES else "protein" if datatype == "protein" else "morphology"
+    )
+
+
+def _each(
+    sample: Sampler, site: str, parts: Mapping[str, Characters], **axes: Sequence[str]
+) -> dict[str, Array]:
+    """Sample a site, with a `partition` axis if there are several, and return each one's value."""
+    if len(parts) == 1:
+        return dict.fromkeys(parts, sample(site, **axes))
+    return dict(zip(parts, sample(site, partition=list(parts), **axes), strict=True))
+
+
+def substitution(
+    *,
+    dna: str = "gtr",
+    coding: str = "variable",
+    scored: bool | None = None,
+    among_characters: str | None = "gamma",
+    classes: int = 4,
+    frequencies: str | None = None,
+    root: str = "stationary",
+    partitions: Sequence[str] | Mapping[str, Selection] | None = None,
+) -> Substitution:
+    """Describe how the characters of a matrix change, for `character_matrix` or `dating`.
+
+    Each partition has parameters of its own, and a relative rate; the mean rate of all characters
+    is 1. Characters that their file excludes are left out.
+
+    Parameters
+    ----------
+    dna : {"gtr", "hky", "jc"}
+        The model of nucleotides. Other characters follow `Morphology`.
+    coding, scored
+        As for `Morphology`. Sequences always have the coding "all".
+    among_characters : {"gamma", "lognormal", None}
+        The distribution of the characters' rates, which is cut into `classes` bins at their means.
+    classes : int
+    frequencies : {"equal", "estimated", "mixture"}, optional
+        Those of morphological states: equal; unequal, for states that mean the same in every
+        character, such as absent and present; or different for each character, for arbitrary
+        labels. By default equal, or estimated if the root is not stationary.
+    root : {"stationary", "directional", "either"}
+        "directional" gives morphology root frequencies `rf` of its own. "either" adds the
+        indicator `directional`, whose posterior mean is the probability of that model.
+    partitions : list of str or dict, optional
+        The names of character sets, or a name for each selection of characters. By default
+        "morphology" and "dna".
+
+    Examples
+    --------
+    >>> substitution(coding="informative", among_characters=None)
+    substitution(coding='informative', among_characters=None)
+    """
+    check_choice("dna", dna, ("gtr", "hky", "jc"))
+    check_coding(coding)
+    check_choice("scored", scored, (None, True))
+    check_choice("among_characters", among_characters, ("gamma", "lognormal", None))
+    check_count("classes", classes, 2)
+    check_choice("root", root, ("stationary", "directional", "either"))
+    frequencies = frequencies or ("equal" if root == "stationary" else "estimated")
+    check_choice("frequencies", frequencies, ("equal", "estimated", "mixture"))
+    if root != "stationary" and frequencies != "estimated":
+        raise DataError(f'root={root!r} needs frequencies="estimated".')
+    if isinstance(partitions, str) or (partitions is not None and not partitions):
+        raise DataError("partitions must be a list of character sets, or a dict of selections.")
+    return Substitution(
+        dna, coding, scored, among_characters, classes, frequencies, root, partitions
+    )
+
+
+def checked_substitution(given: Substitution | None) -> Substitution:
+    """Return a model's `substitution=`, or the default."""
+    if given is not None and not isinstance(given, Substitution):
+        raise TypeError(f"substitution must come from pp.models.substitution(...), not {given!r}.")
+    return given or substitution()
