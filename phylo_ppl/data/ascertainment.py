@@ -66,5 +66,5 @@ def contradiction(coding: str, names: Sequence[str]) -> DataError:
     return DataError(
         f"coding={coding!r} says that the matrix has no character that is {_EXCLUDED[coding]}, "
         f"but {count(len(names), 'character')} can be read so: {list_some(names, 30)}. Choose the "
-        f"coding by which the characters were collected, or use data.drop_contradicting({coding!r})."
+        f"coding by which they were collected, or use data.drop_contradicting({coding!r})."
     )

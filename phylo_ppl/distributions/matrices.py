@@ -17,6 +17,7 @@ from phylo_ppl.distributions.ctmc import PhyloCTMC
 from phylo_ppl.kernels import leave_out
 from phylo_ppl.kernels.histories import expected_history
 from phylo_ppl.kernels.matrices import mixture as kernel
+from phylo_ppl.kernels.matrices import tiles
 from phylo_ppl.kernels.matrices.packing import Chains
 from phylo_ppl.kernels.process import Process, is_valid
 from phylo_ppl.kernels.stationary import stationary_distribution
@@ -170,7 +171,7 @@ class PhyloMatrix(PhyloCTMC):
     def log_prob(self, value: Array, intermediates: list[Any] | None = None) -> Array:
         """Return the log-likelihood of each character; minus infinity for impossible data."""
         rows = self._rows(value)
-        usable = ~self._contradictions(rows) & self.support(rows.tips)
+        usable = ~self._contradictions(rows) & ((rows.tips >= 0) & (rows.tips < np.inf)).all((1, 2))
         logs = kernel.log_likelihood(
             self._mixture(), rows.block, rows.tips, self.coding, rows.scored
         )
@@ -187,14 +188,14 @@ class PhyloMatrix(PhyloCTMC):
     def marginals(self, value: Array) -> Array:
         """Return P(state | value) with axes (..., nodes, states)."""
         rows = self._rows(value)
-        found = kernel.marginals(self._mixture(), rows.block, rows.tips)
+        found = kernel.posterior(tiles.marginals, self._mixture(), rows.block, rows.tips)
         found = jnp.where(self._has_valid_parameters(), found, jnp.nan)
         return found.reshape(rows.shape + found.shape[1:])
 
     def class_probabilities(self, value: Array) -> Array:
         """Return P(class | character), with a last axis over matrices x `rate_classes`."""
         rows = self._rows(value)
-        found = kernel.class_probabilities(self._mixture(), rows.block, rows.tips)
+        found = kernel.posterior(tiles.class_probabilities, self._mixture(), rows.block, rows.tips)
         return found.reshape(*rows.shape, -1)
 
     @property

@@ -26,7 +26,7 @@ class Morphology(PhyloMatrix):
     ----------
     tree : Tree
     data : Characters
-        They give the states, the order, the names and the scored cells. Observe ``data.tips(tree)``.
+        They give the states, order, names and scored cells. Observe ``data.tips(tree)``.
     coding : str
         As for `PhyloMatrix`, but "variable" by default: constant characters are seldom recorded.
     frequencies : array, shape (states,), optional
@@ -125,8 +125,9 @@ def _check_sizes(data: Characters, sizes: list[int], coding: str, must_agree: bo
             "character could have had, with data.with_states(...)."
         )
     if must_agree and len(set(sizes)) > 1:
+        fewest, most = data.names[np.argmin(sizes)], data.names[np.argmax(sizes)]
         raise DataError(
-            f"Frequencies need characters with the same states, but {data.names[np.argmin(sizes)]!r} "
-            f"has {min(sizes)} and {data.names[np.argmax(sizes)]!r} has {max(sizes)}. Select "
+            f"Frequencies need characters with the same states, but {fewest!r} "
+            f"has {min(sizes)} and {most!r} has {max(sizes)}. Select "
             "those of one size, or put them in different partitions."
         )

@@ -27,7 +27,7 @@ def character_matrix(
     branch_lengths: str = "estimated",
     priors: Mapping[str, Prior] | None = None,
 ) -> Model:
-    """Return a model of a whole matrix on a given topology: by default Mkv or GTR, with gamma rates.
+    """Return a model of a whole matrix on a given topology; by default Mkv or GTR, with gamma.
 
     Parameters
     ----------

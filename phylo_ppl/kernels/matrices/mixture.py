@@ -1,5 +1,6 @@
 """A matrix of characters under a mixture of chains: its likelihood under a coding, and draws."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -7,11 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy.special import logsumexp
 
 from phylo_ppl.data.arrays import Array, on_common_backend
 from phylo_ppl.data.ascertainment import common_states, contradicts
-from phylo_ppl.kernels.matrices import packing
+from phylo_ppl.kernels.matrices import packing, tiles
 from phylo_ppl.kernels.matrices.packing import Chains, Job, Stack
 from phylo_ppl.kernels.matrices.tiles import Joins
 from phylo_ppl.kernels.node_states import draw_node_states
@@ -47,7 +47,7 @@ class Mixture:
     def padded(self) -> tuple[Array, Array, np.ndarray]:
         """Return the rates, roots and weights of all classes, with leading axes (blocks, classes).
 
-        A block with fewer states has zeros for the rest; one with fewer classes, copies of weight 0.
+        A block with fewer states has zeros for the rest; one with fewer classes has weights of 0.
         """
         size, num_rates = self.num_states, len(self.rate_classes)
         counts = np.array([len(chains.rates) * num_rates for chains in self.blocks])
@@ -101,13 +101,6 @@ def _jobs(mixture: Mixture, block: np.ndarray, tips: Array) -> list[Job]:
     ]
 
 
-def _in_given_order(parts: list[Array], order: Array) -> Array:
-    """Join the blocks' results, with zeros for the entries of a last axis that a block lacks."""
-    size = max(part.shape[-1] for part in parts)
-    widths = [[(0, 0)] * (part.ndim - 1) + [(0, size - part.shape[-1])] for part in parts]
-    return jnp.concatenate(list(map(jnp.pad, parts, widths)))[order]
-
-
 def _order(block: np.ndarray) -> np.ndarray:
     return np.argsort(np.argsort(block, kind="stable"))
 
@@ -137,44 +130,39 @@ def log_likelihood(
 def _log_likelihood(
     mixture: Mixture, stacks: list[Stack], corrections: list[_Excluded], order: Array
 ) -> Array:
-    found, parts = packing.log_likelihoods(stacks, *mixture.on_tree()), []
+    found, parts = packing.for_each_job(tiles.log_likelihoods, stacks, *mixture.on_tree()), []
     for number, logs in enumerate(found[: len(mixture.blocks)]):
         log_allowed = 0.0
         if corrections:
             weights, sets = corrections[number]
             logs, others = jnp.split(logs, [len(sets)])
             others = others if len(others) else found[number + len(mixture.blocks)]
-            allowed = 1 - (weights * jnp.exp(others).mean(-1).reshape(weights.shape)).sum((1, 2))
+            allowed = 1 - (weights * jnp.exp(others).reshape(weights.shape)).sum((1, 2))
             is_known = allowed > _LEAST_ALLOWED
             log_allowed = jnp.where(is_known, jnp.log(jnp.where(is_known, allowed, 1)), jnp.inf)
             log_allowed = log_allowed[sets]
-        is_possible = logs[:, 0].max(-1) > -jnp.inf
-        total = logsumexp(jnp.where(is_possible[:, None], logs[:, 0], 0), -1, 1 / logs.shape[-1])
-        parts.append(jnp.where(is_possible, total - log_allowed, -jnp.inf))
+        parts.append(logs[:, 0] - log_allowed)
     return jnp.concatenate(parts)[order]
 
 
-def class_probabilities(mixture: Mixture, block: np.ndarray, tips: Array) -> Array:
-    """Return P(class | character) with axes (characters, classes), which no coding changes."""
+def posterior(
+    function: Callable[[tiles.Tiles], Array], mixture: Mixture, block: np.ndarray, tips: Array
+) -> Array:
+    """Return `tiles.marginals` or `tiles.class_probabilities` with the characters first.
+
+    No coding changes either. Impossible characters get NaN.
+    """
     stacks = packing.pack(_jobs(mixture, block, tips), len(mixture.rate_classes))
-    return _class_probabilities(mixture, stacks, _order(block))
+    return _posterior(function, mixture, stacks, _order(block))
 
 
-@jax.jit
-def _class_probabilities(mixture: Mixture, stacks: list[Stack], order: Array) -> Array:
-    found = packing.log_likelihoods(stacks, *mixture.on_tree())
-    return _in_given_order([jax.nn.softmax(logs[:, 0]) for logs in found], order)
-
-
-def marginals(mixture: Mixture, block: np.ndarray, tips: Array) -> Array:
-    """Return P(state | character) with axes (characters, nodes, states); NaN if impossible."""
-    stacks = packing.pack(_jobs(mixture, block, tips), len(mixture.rate_classes))
-    return _marginals(mixture, stacks, _order(block))
-
-
-@jax.jit
-def _marginals(mixture: Mixture, stacks: list[Stack], order: Array) -> Array:
-    return _in_given_order(packing.marginals(stacks, *mixture.on_tree()), order)
+@jax.jit(static_argnums=0)
+def _posterior(function: Callable, mixture: Mixture, stacks: list[Stack], order: Array) -> Array:
+    found = packing.for_each_job(lambda _, own: function(own), stacks, *mixture.on_tree())
+    size = max(part.shape[-1] for part in found)
+    widths = [[(0, 0)] * (part.ndim - 1) + [(0, size - part.shape[-1])] for part in found]
+    joined = jnp.concatenate(list(map(jnp.pad, found, widths)))[order, 0]
+    return joined / joined.sum(-1, keepdims=True)
 
 
 @jax.jit(static_argnames="coding")

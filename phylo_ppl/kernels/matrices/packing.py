@@ -4,7 +4,7 @@ Concrete characters are packed in NumPy, once for each compilation, and equal on
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -171,18 +171,15 @@ def _width(counts: list[int], size: int, num_classes: int) -> int:
     return min([w for w in (4, 8, *range(16, 257, 16)) if w <= widest] or [4], key=cost)
 
 
-def log_likelihoods(stacks: list[Stack], joins: tiles.Joins, times: Array) -> list[Array]:
-    """Return each job's log-likelihoods, with axes (characters, coefficients, classes)."""
+def for_each_job(
+    function: Callable[[Subsets | None, tiles.Tiles], Array],
+    stacks: list[Stack],
+    joins: tiles.Joins,
+    times: Array,
+) -> list[Array]:
+    """Return a function's results for each job, with leading axes (characters, coefficients)."""
     found: dict[int, Array] = {}
     for stack in stacks:
         ring = Subsets(stack.depth) if stack.depth > 1 else None
-        found |= stack.unpack(tiles.log_likelihoods(ring, stack.tiles(joins, times)))
+        found |= stack.unpack(function(ring, stack.tiles(joins, times)))
     return [found[job] for job in sorted(found)]
-
-
-def marginals(stacks: list[Stack], joins: tiles.Joins, times: Array) -> list[Array]:
-    """Return each job's P(state | data), with axes (characters, nodes, states of its stack)."""
-    found: dict[int, Array] = {}
-    for stack in stacks:
-        found |= stack.unpack(tiles.marginals(stack.tiles(joins, times)))
-    return [found[job][:, 0] for job in sorted(found)]

@@ -11,11 +11,10 @@ from functools import reduce
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.scipy.special import logsumexp
+from jax import Array, lax
 
 from phylo_ppl.kernels.arithmetic import Linear, Logarithmic
-from phylo_ppl.kernels.loops import binary_exponent
+from phylo_ppl.kernels.loops import binary_exponent, power_of_two
 
 FEW_STATES = 10
 """Up to this many states, a written-out product beats the matrix library."""
@@ -49,9 +48,14 @@ class Plain(Linear):
         return jnp.zeros((), int)
 
     @staticmethod
-    def inverse(total: Array) -> Array:
-        """Return 1 / total; 0 for an impossible column, which then spoils no other's gradient."""
-        return jnp.where(total > 1e-300, 1 / total, 0.0)
+    def mix(totals: Array, magnitudes: Array) -> tuple[Array, Array]:
+        """Return the log of the classes' mean likelihood, and its derivatives by their totals.
+
+        Those are 0 for an impossible column, which then spoils no other's gradient.
+        """
+        total = add(totals)
+        slopes = jnp.where(total > 0, 1 / total, 0.0)
+        return jnp.log(total / len(totals)), jnp.broadcast_to(slopes, totals.shape)
 
     @staticmethod
     def product(left: Array, right: Array) -> Array:
@@ -65,7 +69,7 @@ class Plain(Linear):
     @staticmethod
     def is_at_risk(messages: Array, logs: Array) -> Array:
         # No factor is above 1, so what underflowed is nothing beside a likelihood of this size.
-        return ~(abs(logs.max(0)) < 600).all()
+        return ~(abs(logs) < 600).all()
 
 
 class Scaled(Plain):
@@ -76,8 +80,20 @@ class Scaled(Plain):
         return binary_exponent(add(message))
 
     @staticmethod
+    def mix(totals: Array, magnitudes: Array) -> tuple[Array, Array]:
+        largest = reduce(jnp.maximum, jnp.where(totals > 0, magnitudes, magnitudes.min(0)))
+        scales = power_of_two((magnitudes - largest).clip(-1023, 0))
+        logs, slopes = Plain.mix(totals * scales, magnitudes)
+        return logs + largest * Linear.log_of_unit, slopes * scales
+
+    @staticmethod
     def is_at_risk(messages: Array, logs: Array) -> Array:
         return Linear.note_risk(jnp.zeros(()), messages).max() > 0
+
+
+def _log_sum(logs: Array, axis: int) -> Array:
+    # As one reduction, this takes a fraction of the compile time of `logsumexp`.
+    return lax.reduce(logs, -jnp.inf, jnp.logaddexp, [axis])
 
 
 class Logs(Logarithmic):
@@ -89,7 +105,7 @@ class Logs(Logarithmic):
 
     @staticmethod
     def apply(matrix: Array, message: Array) -> Array:
-        return logsumexp(jnp.log(matrix) + message, axis=1)
+        return _log_sum(jnp.log(matrix) + message, 1)
 
     @staticmethod
     def adjoint_times(adjoint: Array, factor: Array) -> Array:
@@ -100,8 +116,10 @@ class Logs(Logarithmic):
         return jnp.zeros((), int)
 
     @staticmethod
-    def inverse(total: Array) -> Array:
-        return jnp.where(total > -jnp.inf, -total, -jnp.inf)
+    def mix(totals: Array, magnitudes: Array) -> tuple[Array, Array]:
+        total = _log_sum(totals, 0)
+        slopes = jnp.where(total > -jnp.inf, -total, -jnp.inf)
+        return total - np.log(len(totals)), jnp.broadcast_to(slopes, totals.shape)
 
     @staticmethod
     def product(left: Array, right: Array) -> Array:

@@ -5,6 +5,7 @@ memory. So here two children are joined in one step, all classes go together, an
 repeats each tile's tip-to-root pass rather than keep it: memory does not grow with the characters.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -91,8 +92,8 @@ class _Tile(NamedTuple):
         sizes = 1, count, *matrices.shape[2:]
         return lax.dynamic_slice(matrices, start, sizes, allow_negative_indices=False)[0]
 
-    def upward(self, messages: Array) -> tuple[Array, Array]:
-        """Return each slot's message to its parent, and the log-likelihoods (classes, columns)."""
+    def upward(self, messages: Array) -> tuple[Array, Array, Array]:
+        """Return each slot's message to its parent, and the two results of `Plain.mix`."""
         ring, joins = self.ring, self.tiles.joins
 
         def join(step: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -107,7 +108,7 @@ class _Tile(NamedTuple):
         messages = lax.dynamic_update_slice(messages, of_tips, (0, 0, 0, 0))
         start = messages, jnp.zeros_like(ring.magnitude(messages[0]))
         messages, magnitudes = lax.fori_loop(0, joins.num_joins, join, start)
-        return messages, ring.log(messages[self.root, 0]) + magnitudes * ring.log_of_unit
+        return messages, *ring.mix(messages[self.root, 0], magnitudes)
 
     def downward[T](
         self,
@@ -133,7 +134,7 @@ class _Tile(NamedTuple):
             below = ring.apply(self.matrix(result).swapaxes(0, 1), adjoint)
             if magnitude.ndim:
                 below = ring.cap(ring.shrink(below, magnitude))
-            # Without the barrier, XLA copies the whole buffer in order to read and write it at once.
+            # Without the barrier, XLA copies the whole buffer to read and write it at once.
             below, sums = lax.optimization_barrier((below, sums))
             adjoints = write(adjoints, left, ring.adjoint_times(below, second))
             return write(adjoints, right, ring.adjoint_times(below, first)), sums
@@ -157,23 +158,24 @@ def _scan[S](ring: Ring, tiles: Tiles, step: Callable, state: S, *extras: Array)
     return lax.scan(one, state, (tiles.model, tiles.tips, *extras))
 
 
-def _values(ring: Any, tiles: Tiles) -> tuple[Array, Array]:
-    def step(messages: Array, tile: _Tile) -> tuple[Array, tuple[Array, Array]]:
-        messages, logs = tile.upward(messages)
-        return messages, (logs, ring is not Logs and ring.is_at_risk(messages, logs))
+def _values(ring: Any, tiles: Tiles) -> tuple[tuple[Array, Array], Array]:
+    """Return the log-likelihoods and the classes' shares, and whether they are unreliable."""
 
-    logs, risks = _scan(ring, tiles, step, tiles.buffer(ring))[1]
-    return logs, risks.any()
+    def step(messages: Array, tile: _Tile) -> tuple[Array, tuple]:
+        messages, logs, seed = tile.upward(messages)
+        is_at_risk = ring is not Logs and ring.is_at_risk(messages, logs)
+        return messages, ((logs, ring.product(seed, messages[tile.root, 0])), is_at_risk)
+
+    results, risks = _scan(ring, tiles, step, tiles.buffer(ring))[1]
+    return results, risks.any()
 
 
-def _in_lanes(function: Callable[..., Array], *arrays: Array) -> Array:
+def _in_lanes(lanes: int, function: Callable[..., Array], *arrays: Array) -> Array:
     """Sum a function of the columns down to a few lanes, each of which is a vector operation."""
-    starts = range(0, arrays[0].shape[-1], lanes := _num_lanes(arrays[0].shape[-1]))
+    if lanes == 1:
+        return function(*arrays).sum(-1, keepdims=True)
+    starts = range(0, arrays[0].shape[-1], lanes)
     return add(function(*(array[..., at : at + lanes] for array in arrays)) for at in starts)
-
-
-def _num_lanes(width: int) -> int:
-    return width if width % _LANES else _LANES
 
 
 def _total(lanes: Array) -> Array:
@@ -183,21 +185,22 @@ def _total(lanes: Array) -> Array:
 def _cotangents(ring: Any, tiles: Tiles, weights: Array) -> tuple[Array, Array]:
     """Return the cotangents of the tips, and of the times or else the matrices."""
     num_nodes, num_tips = len(tiles.times), tiles.tips.shape[1]
-    lanes = _num_lanes(tiles.tips.shape[-1])
-    is_large = tiles.tips.shape[2] > FEW_STATES and ring is not Logs
+    is_large = tiles.tips.shape[2] > FEW_STATES
+    lanes = 1 if is_large or ring is Logs else math.gcd(tiles.tips.shape[-1], _LANES)
 
     def step(state: tuple, tile: _Tile, weights: Array) -> tuple[tuple, Array]:
         messages, adjoints, sums = state
-        messages, _ = tile.upward(messages)
-        seed = ring.inverse(messages[tile.root, 0])
+        messages, _, seed = tile.upward(messages)
         # Logarithms have no sign, so they take their weights last.
         seed, late = (seed, weights) if ring is Logs else (seed * weights, jnp.ones_like(weights))
 
         def outer(adjoint: Array, inside: Array) -> Array:
-            if is_large:
+            if is_large and ring is not Logs:
                 inside = jnp.broadcast_to(inside, adjoint.shape)
                 return jnp.einsum("icw,jcw->ijc", adjoint, inside)[..., None]
-            return _in_lanes(lambda a, b, w: ring.product(a[:, None], b) * w, adjoint, inside, late)
+            return _in_lanes(
+                lanes, lambda a, b, w: ring.product(a[:, None], b) * w, adjoint, inside, late
+            )
 
         def visit(sums: Array, slot: Array, adjoint: Array, inside: Array) -> Array:
             if tiles.generators is not None:
@@ -215,44 +218,42 @@ def _cotangents(ring: Any, tiles: Tiles, weights: Array) -> tuple[Array, Array]:
             slope = jax.vmap(ring.bilinear, (0, None, 0))
             generator = read(tiles.generators, tile.model)
             both = adjoints[: tile.root], messages[: tile.root]
-            sums += _in_lanes(lambda a, m, w: slope(a, generator, m) * w, *both, late)
+            sums += _in_lanes(lanes, lambda a, m, w: slope(a, generator, m) * w, *both, late)
         return (messages, adjoints, sums), (ring.decode(tile.tip_adjoints(adjoints)) * late).sum(2)
 
     shape = (num_nodes - 1, tiles.times.shape[1], lanes)
     if tiles.generators is None:
-        shape = (len(tiles.matrices) * (num_nodes + 1), *tiles.matrices.shape[2:-1], 1)
-        shape = shape if is_large else (*shape[:-1], lanes)
+        shape = (len(tiles.matrices) * (num_nodes + 1), *tiles.matrices.shape[2:-1], lanes)
     start = tiles.buffer(ring), tiles.buffer(ring), jnp.zeros(shape)
     (*_, sums), of_tips = _scan(ring, tiles, step, start, weights)
     return of_tips, _total(sums)
 
 
-def _marginals(ring: Any, tiles: Tiles, shares: Array) -> Array:
-    def step(state: tuple[Array, Array], tile: _Tile, shares: Array) -> tuple[tuple, Array]:
-        messages, _ = tile.upward(state[0])
-        seed = ring.inverse(messages[tile.root, 0])
+def _marginals(ring: Any, tiles: Tiles) -> Array:
+    def step(state: tuple[Array, Array], tile: _Tile) -> tuple[tuple, Array]:
+        messages, _, seed = tile.upward(state[0])
         adjoints, _ = tile.downward(messages, state[1], seed, lambda *_: None, None)
         children = tiles.joins.last_child[len(tile.tips) :]
         at_tips = ring.product(tile.tip_adjoints(adjoints), tile.tips)
         joint = jnp.concatenate([at_tips, ring.product(adjoints[children], messages[children])])
-        return (messages, adjoints), add(jnp.moveaxis(joint * shares, 2, 0))
+        return (messages, adjoints), add(jnp.moveaxis(joint, 2, 0))
 
-    return _scan(ring, tiles, step, (tiles.buffer(ring), tiles.buffer(ring)), shares)[1]
+    return _scan(ring, tiles, step, (tiles.buffer(ring), tiles.buffer(ring)))[1]
 
 
 def _fast_ring(tiles: Tiles) -> Ring:
     return Plain if tiles.tips.shape[1] <= _MOST_TIPS_UNSCALED else Scaled
 
 
-def _safely(function: Callable, tiles: Tiles, is_at_risk: Array, weights: Array) -> Any:
+def _safely(function: Callable, tiles: Tiles, is_at_risk: Array, *extras: Array) -> Any:
     fast = partial(function, _fast_ring(tiles))
-    return lax.cond(is_at_risk, partial(function, Logs), fast, tiles, weights)
+    return lax.cond(is_at_risk, partial(function, Logs), fast, tiles, *extras)
 
 
 @one_at_a_time
-def _checked_values(tiles: Tiles) -> tuple[Array, Array]:
-    logs, is_at_risk = _values(_fast_ring(tiles), tiles)
-    return lax.cond(is_at_risk, lambda: _values(Logs, tiles)[0], lambda: logs), is_at_risk
+def _checked_values(tiles: Tiles) -> tuple[tuple[Array, Array], Array]:
+    fast, is_at_risk = _values(_fast_ring(tiles), tiles)
+    return lax.cond(is_at_risk, lambda: _values(Logs, tiles)[0], lambda: fast), is_at_risk
 
 
 _checked_cotangents = one_at_a_time(partial(_safely, _cotangents))
@@ -260,16 +261,12 @@ _checked_cotangents = one_at_a_time(partial(_safely, _cotangents))
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def log_likelihoods(ring: Subsets | None, tiles: Tiles) -> Array:
-    """Return log-likelihoods with axes (tiles, classes, columns).
-
-    One of a class that is over 1e40 times less likely than another may be too low. Without a
-    `ring`, the columns are ordinary characters.
-    """
+    """Return log-likelihoods with axes (tiles, columns). Ordinary characters need no `ring`."""
     return _forward(ring, tiles)[0]
 
 
 def _forward(ring: Subsets | None, tiles: Tiles) -> tuple[Array, tuple]:
-    logs, is_at_risk = _checked_values(tiles) if ring is None else _values(ring, tiles)
+    (logs, _), is_at_risk = _checked_values(tiles) if ring is None else _values(ring, tiles)
     return logs, (tiles, is_at_risk)
 
 
@@ -291,5 +288,9 @@ log_likelihoods.defvjp(_forward, _backward)
 @one_at_a_time
 def marginals(tiles: Tiles) -> Array:
     """Return P(state | data) with axes (tiles, nodes, states, columns), over all classes."""
-    logs, is_at_risk = _checked_values(tiles)
-    return _safely(_marginals, tiles, is_at_risk, jax.nn.softmax(logs, axis=1))
+    return _safely(_marginals, tiles, _checked_values(tiles)[1])
+
+
+def class_probabilities(tiles: Tiles) -> Array:
+    """Return P(class | data) with axes (tiles, classes, columns)."""
+    return _checked_values(tiles)[0][1]
