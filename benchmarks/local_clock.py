@@ -29,9 +29,14 @@ def iteration(num_tips, multiply):
     density = chains.Density.of(Problem.checked(model, tree, pp.Characters.from_dict(states)))
     settings = Settings(WARMUP, 0.9, 10, dense_mass=True)
     start = {"mean_rate": np.array(rate), "rate_shares": np.full(2, 0.5), "shifts": shifts}
-    compiling = measure(chains.start_chains, density, settings, 1, [start])
-    state = chains.continue_chain(density, settings, compiling.result[0], WARMUP, bool)[0]
-    sampling = measure(chains.continue_chain, density, settings, state, DRAWS, bool)
+
+    def begin():
+        first = chains.Stretch(chains.start_chain(density, settings, 1, 0, start))
+        return chains.extend(density, settings, first, 1)
+
+    compiling = measure(begin)
+    warm = chains.extend(density, settings, compiling.result, WARMUP)
+    sampling = measure(chains.extend, density, settings, warm, WARMUP + DRAWS)
     return compiling.cpu, sampling.cpu / DRAWS, peak_megabytes()
 
 

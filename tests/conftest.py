@@ -33,3 +33,19 @@ def data_dir():
 def wild_dir():
     """Files as other programs save them."""
     return _folder_from("PHYLO_PPL_WILD")
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows whenever any thread compiles something, or loads it from the disk cache."""
+    import jax
+
+    found = []
+
+    def listen(event, _, **facts):
+        if event.endswith("backend_compile_duration"):
+            found.append(facts["fun_name"])
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield found
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -93,6 +93,8 @@ def root_sensitivity(
             errors.append(error)
             rows[label] = {"note": str(error)}
         else:
+            if "interrupted" in getattr(result, "attrs", ()):
+                raise KeyboardInterrupt
             rows[label] = _conclusions(rerooted, result, name)
     if errors and len(errors) == len(rows):
         raise errors[0]

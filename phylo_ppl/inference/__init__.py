@@ -1,11 +1,17 @@
 """From any NumPyro model of a tree and data to labelled posterior draws."""
 
-from phylo_ppl.inference.diagnostics import ConvergenceWarning, convergence_problems
+from phylo_ppl.inference.diagnostics import (
+    ConvergenceWarning,
+    convergence_problems,
+    convergence_table,
+)
 from phylo_ppl.inference.evidence import MarginalLikelihood, marginal_likelihood
-from phylo_ppl.inference.fitting import fit
+from phylo_ppl.inference.fits import Fits, TreeFits
+from phylo_ppl.inference.fitting import InterruptedWarning, fit
 from phylo_ppl.inference.gibbs_nuts import GibbsNUTS
 from phylo_ppl.inference.labels import label_axes
 from phylo_ppl.inference.liability_move import LiabilitySweeps
+from phylo_ppl.inference.many import fit_each, fit_trees
 from phylo_ppl.inference.optimization import MaximumLikelihood, maximum_likelihood
 from phylo_ppl.inference.reassignment import Reassignment
 from phylo_ppl.inference.shifts import ShiftMove
@@ -14,15 +20,21 @@ from phylo_ppl.inference.storage import inputs_of, load, load_maps, save
 
 __all__ = [
     "ConvergenceWarning",
+    "Fits",
     "GibbsNUTS",
+    "InterruptedWarning",
     "LiabilitySweeps",
     "MarginalLikelihood",
     "MaximumLikelihood",
     "Reassignment",
     "ShiftMove",
     "SkylineMove",
+    "TreeFits",
     "convergence_problems",
+    "convergence_table",
     "fit",
+    "fit_each",
+    "fit_trees",
     "inputs_of",
     "label_axes",
     "load",

@@ -1,6 +1,8 @@
 """A function of a model's trace at each of many draws, compiled once and run in batches."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -9,12 +11,25 @@ import numpy as np
 from jax import Array, lax
 from numpyro import handlers
 
-from phylo_ppl.inference.compilation import Program
+from phylo_ppl.inference.compilation import Program, runs_models
+from phylo_ppl.inference.fingerprints import form_of
 from phylo_ppl.inference.parallel import Report, in_threads, progress
 from phylo_ppl.inference.problem import Problem, Trace
 
 _BYTES_A_BATCH = 2**24
 _MOST_DRAWS_A_BATCH = 250
+
+_programs: ContextVar[dict[Hashable, Program] | None] = ContextVar("programs", default=None)
+
+
+@contextmanager
+def tracing_once() -> Iterator[None]:
+    """Reuse each program with a `purpose` for all inputs of its form. The model must be one."""
+    token = _programs.set({})
+    try:
+        yield
+    finally:
+        _programs.reset(token)
 
 
 def map_draws(
@@ -25,11 +40,13 @@ def map_draws(
     description: str,
     progress_bar: bool,
     offset: int = 0,
+    purpose: Hashable = None,
 ) -> Iterator[Any]:
     """Yield ``function(trace, position + offset)`` for one batch after another, as NumPy arrays.
 
     `values` has the draws along a leading axis; a site that it lacks is drawn from its prior.
-    `offset` serves as a seed, which needs no new compilation.
+    `offset` serves as a seed, which needs no new compilation. Give a `purpose`, for
+    `tracing_once`, if it and the form of the problem settle all that `function` does.
     """
 
     def of_draw(values: dict[str, Array], index: Array, arrays: list[Array]) -> Any:
@@ -39,7 +56,14 @@ def map_draws(
     def values_at(indices: Any) -> dict[str, np.ndarray]:
         return {name: value[indices] for name, value in values.items()}
 
-    program = Program(of_draw, values_at(np.int64(0)), 0, problem.arrays)
+    def traced() -> Program:
+        return Program(of_draw, values_at(np.int64(0)), 0, problem.arrays)
+
+    if purpose is None or (known := _programs.get()) is None:
+        program = traced()
+    else:
+        key = purpose, form_of(problem)
+        program = known[key] = known.get(key) or traced()
     draw_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(program.outputs))
     size = int(np.clip(_BYTES_A_BATCH // draw_bytes, 1, _MOST_DRAWS_A_BATCH))
 
@@ -57,6 +81,7 @@ def map_draws(
 
 
 @jax.jit(static_argnums=0)
+@runs_models
 def _run_batch(
     program: Program, values: dict[str, Array], indices: Array, count: int, arrays: list[Array]
 ) -> Any:

@@ -1,18 +1,20 @@
 """Chains of the sampler, each driven from one compiled loop."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from phylo_ppl.data import DataError
 from phylo_ppl.distributions import SSE
 from phylo_ppl.inference import kernel, laplace, packing
-from phylo_ppl.inference.compilation import Program
+from phylo_ppl.inference.compilation import Program, runs_models
 from phylo_ppl.inference.failures import explain_failure
 from phylo_ppl.inference.kernel import Settings, State
 from phylo_ppl.inference.moves import Move, plan
@@ -25,6 +27,10 @@ _BYTES_A_CALL = 2**23
 _SECONDS_A_CALL = 0.1
 _ATTEMPTS = 100
 _MOST_FOR_LAPLACE = 100
+_FASTEST_GROWTH = 10
+
+type Draws = tuple[dict[str, Any], dict[str, np.ndarray]]
+"""The values of the sites, and the sample stats. Draws of rate shifts are `packing.Packed`."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,10 @@ class Density:
     problem: Problem = field(compare=False)
     shapes: dict[str, tuple[int, ...]] = field(compare=False)
     moves: tuple[Move, ...]
-    program: Program | None = None
+    program: str = ""
+    """The digest of its `Program`."""
+    room: int = 0
+    """The most draws that one call of `_advance` may make."""
     is_costly: bool = field(default=False, compare=False)
     """Whether each step solves differential equations, so that a good start pays."""
 
@@ -55,7 +64,10 @@ class Density:
 
         density, others = problem.inspect(read)
         example = Point(np.zeros(density.size), others)  # type: ignore[arg-type]
-        return replace(density, program=Program(everything, example, problem.arrays))
+        program = Program(everything, example, problem.arrays)
+        size = sum(one.size * one.dtype.itemsize for one in jax.tree.leaves(program.outputs))
+        room = int(np.clip(_BYTES_A_CALL // size, 1, _MOST_DRAWS_A_CALL))
+        return replace(density, program=program.digest, room=room)
 
     @property
     def size(self) -> int:
@@ -67,17 +79,47 @@ class Density:
         return Target(self.problem.bind(arrays), self.shapes, [move.site for move in self.moves])
 
 
+class Stretch(NamedTuple):
+    """How far a chain has come. It is all plain NumPy arrays, which can be saved and sent."""
+
+    state: State
+    end: int = 0
+    """The number of iterations so far."""
+    parts: tuple[Draws, ...] = ()
+    """The draws that are kept, in order."""
+
+    def followed_by(self, later: "Stretch") -> "Stretch":
+        """Return both stretches as one."""
+        return later._replace(parts=self.parts + later.parts)
+
+
+def joined(parts: Sequence[Draws]) -> Draws:
+    """Join draws end to end."""
+    return jax.tree.map(lambda *arrays: packing.concatenate(arrays), *parts)
+
+
+def _with_keys(convert: Callable[[Array], Array], state: State) -> State:
+    """Convert a state's keys. Outside compiled code it holds their data, which NumPy can."""
+    adaptation = state.nuts.adapt_state
+    adaptation = adaptation._replace(rng_key=convert(adaptation.rng_key))
+    nuts = state.nuts._replace(rng_key=convert(state.nuts.rng_key), adapt_state=adaptation)
+    return state._replace(nuts=nuts)
+
+
 @jax.jit(static_argnums=0)
+@runs_models
 def _guess(density: Density, arrays: list[Array], given: Mapping[str, Array], seed: Array) -> Point:
     return density.target(arrays).guess(jax.random.wrap_key_data(seed), given)
 
 
 @jax.jit(static_argnums=(0, 1))
+@runs_models
 def _initialize(
     density: Density, settings: Settings, arrays: list[Array], point: Point, seed: Array
 ) -> State:
     key = jax.random.wrap_key_data(seed)
-    return kernel.initialize(key, density.target(arrays), density.moves, settings, point)
+    state = kernel.initialize(key, density.target(arrays), density.moves, settings, point)
+    return _with_keys(jax.random.key_data, state)
 
 
 def _first_points(
@@ -93,23 +135,22 @@ def _first_points(
         if attempt >= _ATTEMPTS // 2 and not given:
             # Draws from a very vague prior may all be useless; NumPyro's default comes second.
             in_box = np.random.default_rng([seed, chain, attempt]).uniform(-2, 2, density.size)
-            point = point._replace(position=jax.device_put(in_box))
+            point = point._replace(position=in_box)
         elif density.moves and chain % 2 and not attempt:
             # Such models often have several modes. Chains start in pairs, on opposite sides of
             # the prior's centre, so that chance cannot put them all on one side.
             centre = np.median([guess(1, draw).position for draw in range(31)], axis=0)
-            point = point._replace(
-                position=jax.device_put(2 * centre - guess(0, chain - 1, 0).position)
-            )
+            point = point._replace(position=2 * centre - guess(0, chain - 1, 0).position)
         yield point
 
 
-def _key(seed: int, *stream: int) -> Array:
+def _key(seed: int, *stream: int) -> Any:
     """Return the data of a JAX key. Deriving one in compiled code would add to compile time."""
-    return jax.device_put(np.random.SeedSequence(seed, spawn_key=stream).generate_state(2))
+    return np.random.SeedSequence(seed, spawn_key=stream).generate_state(2)
 
 
 @jax.jit(static_argnums=(0, 1))
+@runs_models
 def _advance(
     density: Density,
     settings: Settings,
@@ -117,6 +158,7 @@ def _advance(
     state: State,
     count: int,
     power: Array | None,
+    is_first: bool,
 ) -> tuple[State, Any]:
     posterior = density.target(arrays)
     target = posterior.tempered(power)
@@ -132,124 +174,91 @@ def _advance(
         state, record = iterate(carry[0])
         return state, jax.tree.map(lambda all, new: write(all, index, new), carry[1], record)
 
+    state = _with_keys(jax.random.wrap_key_data, state)
     if power is not None:
-        state = kernel.refresh(target, state)
+        # Only once, or the last digits would depend on how the iterations are batched.
+        state = lax.cond(is_first, lambda: kernel.refresh(target, state), lambda: state)
     record = jax.eval_shape(iterate, state)[1]
-    room = _room(density)
-    empty = jax.tree.map(lambda one: jnp.zeros((room, *one.shape), one.dtype), record)
-    return lax.fori_loop(0, count, draw, (state, empty))
+    empty = jax.tree.map(lambda one: jnp.zeros((density.room, *one.shape), one.dtype), record)
+    state, records = lax.fori_loop(0, count, draw, (state, empty))
+    return _with_keys(jax.random.key_data, state), records
 
 
-def _room(density: Density) -> int:
-    """Return the most draws that one call of `_advance` may make."""
-    assert density.program is not None
-    size = sum(one.size * one.dtype.itemsize for one in jax.tree.leaves(density.program.outputs))
-    return int(np.clip(_BYTES_A_CALL // size, 1, _MOST_DRAWS_A_CALL))
+def _state_at(density: Density, settings: Settings, seed: int, number: int, point: Point) -> State:
+    key = _key(seed, 2, number)
+    return jax.device_get(_initialize(density, settings, density.problem.arrays, point, key))
 
 
-def start_chains(
-    density: Density,
-    settings: Settings,
-    seed: int,
-    given: Sequence[Mapping[str, Array]],
-    power: float | None = None,
-) -> list[State]:
-    """Compile the sampler, and return a first state of finite density for each chain.
-
-    `given` has, for each chain, the first values of any sites. Pass any `power` to compile for
-    chains that `continue_chain` will temper.
-    """
-    arrays = density.problem.arrays
-
-    def start(chain: int) -> State:
-        for point in _first_points(density, given[chain], seed, chain):
-            state = _initialize(density, settings, arrays, point, _key(seed, 2, chain))
-            if np.isfinite(state.nuts.potential_energy) and np.isfinite(state.nuts.z_grad).all():
-                return state
-        values = jax.jit(lambda point: density.target(arrays).values(point))(state.point)
-        raise explain_failure(density.problem, values)
-
-    def improved(chain: int, state: State) -> State:
-        def state_at(position: np.ndarray) -> State:
-            point = state.point._replace(position=jax.device_put(position))
-            return _initialize(density, settings, arrays, point, _key(seed, 2, chain))
-
-        if given[chain]:
-            return state
-        return laplace.near_mode(state_at, state, settings.num_warmup, [seed, 3, chain])
-
-    states = [start(chain) for chain in range(len(given))]
-    if density.is_costly and power is None and 0 < density.size <= _MOST_FOR_LAPLACE:
-        states = [improved(chain, state) for chain, state in enumerate(states)]
-    # Otherwise each chain's thread would compile the loop for itself.
-    _advance(density, settings, arrays, states[0], 0, power)
-    return states
+def start_chain(
+    density: Density, settings: Settings, seed: int, number: int, given: Mapping[str, Array]
+) -> State:
+    """Return a first state, which `is_finite` if any was. `given` has first values of sites."""
+    for point in _first_points(density, given, seed, number):
+        if is_finite(state := _state_at(density, settings, seed, number, point)):
+            break
+    return state
 
 
-def run_chain(
-    density: Density,
-    settings: Settings,
-    state: State,
-    num_samples: int,
-    report: Callable[[int], object],
-) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """Return a chain's draws and sample stats. `report` hears of each batch of iterations.
-
-    Draws of rate shifts are `packing.Packed`.
-    """
-    for batch in _batches(density, settings, state, settings.num_warmup, report, None):
-        state = batch[0]
-    return continue_chain(density, settings, state, num_samples, report)[1:]
+def is_finite(state: State) -> bool:
+    """Say whether a chain can go on from a state."""
+    return bool(np.isfinite(state.nuts.potential_energy) and np.isfinite(state.nuts.z_grad).all())
 
 
-def continue_chain(
-    density: Density,
-    settings: Settings,
-    state: State,
-    count: int,
-    report: Callable[[int], object],
-    power: float | None = None,
-) -> tuple[State, dict[str, Any], dict[str, np.ndarray]]:
-    """Return the state after some iterations, and what `run_chain` would of them.
+def explain_start(density: Density, state: State) -> DataError:
+    """Say why a state is not finite."""
+    values = jax.jit(runs_models(density.target(density.problem.arrays).values))(state.point)
+    return explain_failure(density.problem, values)
 
-    With a `power`, the likelihood is raised to it; all powers share one compilation.
-    """
-    kept = []
-    sparse = [move.site for move in density.moves if move.is_sparse]
-    for batch in _batches(density, settings, state, count, report, power):
-        state, (values, stats) = batch[0], jax.tree.map(np.copy, batch[1])
-        kept.append((values | {name: packing.Packed.of(values[name]) for name in sparse}, stats))
-    values, stats = jax.tree.map(lambda *parts: packing.concatenate(parts), *kept)
-    stats["tree_depth"] = np.frexp(stats["n_steps"])[1]
-    stats["reached_max_treedepth"] = stats["n_steps"] >= 2**settings.max_tree_depth - 1
-    return state, values, stats
+
+def improved(density: Density, settings: Settings, seed: int, number: int, state: State) -> State:
+    """Return a better first state, where that pays."""
+    if not (density.is_costly and 0 < density.size <= _MOST_FOR_LAPLACE):
+        return state
+
+    def state_at(position: Any) -> State:
+        return _state_at(density, settings, seed, number, state.point._replace(position=position))
+
+    better = laplace.near_mode(state_at, state, settings.num_warmup, [seed, 3, number])
+    return jax.device_get(better)
 
 
 def reseeded(state: State, seed: int) -> State:
     """Return a state from which a chain goes on with other random numbers."""
-    key = jax.random.wrap_key_data(_key(seed))
-    return state._replace(nuts=state.nuts._replace(rng_key=key))
+    return state._replace(nuts=state.nuts._replace(rng_key=_key(seed)))
 
 
-def _batches(
+def extend(
     density: Density,
     settings: Settings,
-    state: State,
-    remaining: int,
-    report: Callable[[int], object],
-    power: float | None,
-) -> Iterator[tuple[State, Any]]:
-    """Yield the state after each batch of iterations, with their records."""
-    room = _room(density)
-    count = min(10, room)
-    while remaining:
-        count = min(count, remaining)
-        began = time.perf_counter()
-        state, records = _advance(density, settings, density.problem.arrays, state, count, power)
-        records = jax.tree.map(lambda array, n=count: array[:n], jax.device_get(records))
+    made: Stretch,
+    until: int,
+    num_discarded: int = 0,
+    power: float | None = None,
+    seconds: float = math.inf,
+) -> Stretch:
+    """Return a chain's next stretch: up to `until` iterations in all, or for about `seconds`.
+
+    With a `power`, the likelihood is raised to it; all powers share one compilation.
+    """
+    state, end, parts = made.state, made.end, []
+    arrays, deadline, count = density.problem.arrays, time.perf_counter() + seconds, 1
+    while end < until and (end == made.end or time.perf_counter() < deadline):
+        began, count = time.perf_counter(), min(count, until - end)
+        state, records = _advance(density, settings, arrays, state, count, power, not end)
+        state = jax.device_get(state)
+        if end + count > num_discarded:
+            kept = slice(max(num_discarded - end, 0), count)
+            parts.append(_kept(density, settings, records, kept))
+        end += count
         # The draws do not depend on how they are batched, so the clock may decide that.
-        pace = _SECONDS_A_CALL / (time.perf_counter() - began)
-        remaining -= count
-        report(count)
-        yield state, records
-        count = int(np.clip(count * pace, 1, room))
+        pace = min(_SECONDS_A_CALL / (time.perf_counter() - began), _FASTEST_GROWTH)
+        count = int(np.clip(count * pace, 1, density.room))
+    return Stretch(state, end, (joined(parts),) if parts else ())
+
+
+def _kept(density: Density, settings: Settings, records: Any, rows: slice) -> Draws:
+    values, stats = jax.tree.map(lambda array: np.asarray(array)[rows].copy(), records)
+    values |= {m.site: packing.Packed.of(values[m.site]) for m in density.moves if m.is_sparse}
+    stats["tree_depth"] = np.frexp(stats["n_steps"])[1]
+    stats["reached_max_treedepth"] = stats["n_steps"] >= 2**settings.max_tree_depth - 1
+    return values, stats

@@ -1,12 +1,32 @@
 """Reuse of compiled code between calls, keyed on what a model computes."""
 
 import hashlib
+import threading
 from collections.abc import Callable, Iterator
+from functools import wraps
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend import core
+
+_RUNNING_A_MODEL = threading.RLock()
+
+
+def runs_models[**Arguments, Result](
+    function: Callable[Arguments, Result],
+) -> Callable[Arguments, Result]:
+    """Let one thread at a time into such functions: all threads share NumPyro's handlers.
+
+    Under `jax.jit` that holds for tracing only. Compiling and running go on side by side.
+    """
+
+    @wraps(function)
+    def alone(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        with _RUNNING_A_MODEL:
+            return function(*arguments, **keywords)
+
+    return alone
 
 
 class Program:
@@ -17,6 +37,7 @@ class Program:
     variable that the model reads is changed.
     """
 
+    @runs_models
     def __init__(self, function: Callable[..., Any], *examples: Any) -> None:
         self.function = function
         traced = jax.jit(lambda *arguments: function(*arguments), keep_unused=True).trace(*examples)
@@ -29,7 +50,8 @@ class Program:
             digest.update(
                 np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes()
             )
-        self._key = digest.digest(), lowered.out_tree
+        self.digest = digest.hexdigest()
+        self._key = self.digest, lowered.out_tree
 
     def __call__(self, *arguments: Any) -> Any:
         return self.function(*arguments)

@@ -10,10 +10,12 @@ from phylo_ppl.data.arrays import Array
 from phylo_ppl.data.errors import list_some
 from phylo_ppl.distributions import PhyloCTMC
 from phylo_ppl.distributions.normal import require_distinct_tips
+from phylo_ppl.inference.compilation import runs_models
 from phylo_ppl.inference.problem import Problem, chain_of, normal_of
 from phylo_ppl.kernels import process, pruning
 
 
+@runs_models
 def explain_failure(problem: Problem, values: dict[str, Any]) -> DataError:
     """Run a model on concrete parameter values, at which the distributions check themselves."""
     trace = handlers.trace(handlers.substitute(problem.bind(), data=values)).get_trace()

@@ -3,28 +3,39 @@
 import secrets
 import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from datetime import UTC, datetime
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 import xarray as xr
 
 from phylo_ppl.data import DataError, Tree
-from phylo_ppl.data.errors import check_count, unknown_name
-from phylo_ppl.inference import chains, packing, pointwise
+from phylo_ppl.data.errors import check_count
+from phylo_ppl.data.versions import STAMP
+from phylo_ppl.inference import chains, fingerprints, results, sampling
+from phylo_ppl.inference.batches import tracing_once
+from phylo_ppl.inference.checkpoints import Checkpoint
 from phylo_ppl.inference.diagnostics import ConvergenceWarning, convergence_problems
+from phylo_ppl.inference.fits import Fits
+from phylo_ppl.inference.jobs import Client
 from phylo_ppl.inference.kernel import Settings
-from phylo_ppl.inference.labels import parameter_groups, site_axes
-from phylo_ppl.inference.parallel import Report, in_threads, progress
-from phylo_ppl.inference.problem import ModelFunction, Problem, Trace, is_latent, stored_name
-from phylo_ppl.inference.storage import FORMAT_VERSION, input_groups
-from phylo_ppl.inference.symmetry import in_standard_order
+from phylo_ppl.inference.labels import site_axes
+from phylo_ppl.inference.options import FitOptions
+from phylo_ppl.inference.parallel import progress
+from phylo_ppl.inference.problem import ModelFunction, Problem, stored_name
+from phylo_ppl.io.files import FilePath
 
 # A dense mass matrix learns correlations, but needs more warm-up as the parameters grow.
 _MOST_FOR_DENSE_MASS = 20
+_DECIDING_PACKAGES = ("phylo_ppl", "numpyro", "jax")
+
+
+class InterruptedWarning(UserWarning):
+    """A fit was stopped with Ctrl-C, and holds only the draws that had been made."""
 
 
 def fit(
@@ -42,10 +53,14 @@ def fit(
     dense_mass: bool | None = None,
     init_values: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
     log_likelihood: bool = True,
+    client: Client = None,
+    checkpoint: FilePath | None = None,
+    checkpoint_seconds: float = 30.0,
 ) -> xr.DataTree:
     """Sample a model's posterior, running the chains side by side.
 
     NUTS samples the continuous sites. Discrete sites, such as rate shifts, get moves of their own.
+    Ctrl-C returns the draws so far. For a sample of trees, see `fit_trees`.
 
     Parameters
     ----------
@@ -68,6 +83,13 @@ def fit(
         as the prior is.
     log_likelihood : bool
         Whether to add the group that `az.loo` reads, up to 17 million values; see `leave_one_out`.
+    client : distributed.Client, optional
+        Run the chains on a Dask cluster. The draws are the same.
+    checkpoint : str or path, optional
+        A folder in which the run's progress is saved. The same call goes on from there, to the
+        draws of an uninterrupted run; a larger `num_samples` extends it.
+    checkpoint_seconds : float
+        The time between saves.
 
     Returns
     -------
@@ -78,69 +100,209 @@ def fit(
     -----
     ConvergenceWarning
         If `convergence_problems` finds any.
+    InterruptedWarning
+        After Ctrl-C. The result then has ``attrs["interrupted"]``.
     """
-    for name, value, least in [
-        ("num_samples", num_samples, 1),
-        ("num_warmup", num_warmup, 0),
-        ("num_chains", num_chains, 1),
-        ("max_tree_depth", max_tree_depth, 1),
-    ]:
-        check_count(name, value, least)
-    seed = chosen_seed(seed)
-    problem = Problem.checked(model, tree, data)
-    if getattr(model, "needs_root", True):
-        tree.require_root()
-    inputs = input_groups(problem.tree, problem.data)
-    axes = site_axes(problem)
-    _check_site_names(list(axes))
-    given = _first_values(problem, init_values, num_chains)
+    if isinstance(tree, list | tuple):
+        raise TypeError("tree must be one Tree. For a sample of trees, use fit_trees.")
+    options = FitOptions(
+        num_samples=num_samples,
+        num_warmup=num_warmup,
+        num_chains=num_chains,
+        seed=seed,
+        progress_bar=progress_bar,
+        target_accept_prob=target_accept_prob,
+        max_tree_depth=max_tree_depth,
+        dense_mass=dense_mass,
+        init_values=init_values,
+        log_likelihood=log_likelihood,
+        client=client,
+        checkpoint=checkpoint,
+        checkpoint_seconds=checkpoint_seconds,
+    )
+    return Run({0: Problem.checked(model, tree, data)}, options, None).finish()
 
-    began = time.perf_counter()
-    with progress("compiling", num_chains * (num_warmup + num_samples), progress_bar) as bar:
-        density = chains.Density.of(problem)
-        settings = sampler_settings(
-            model, density, num_warmup, target_accept_prob, max_tree_depth, dense_mass
-        )
-        starts = chains.start_chains(density, settings, seed, given)
-        bar.set_description("sampling")
-        bar.reset()
 
-        def run(start: Any, report: Report) -> Any:
-            return chains.run_chain(density, settings, start, num_samples, report)
+class _Plan(NamedTuple):
+    """What tracing a problem yields. It serves every problem of the same form."""
 
-        results = list(in_threads(run, starts, bar))
+    density: chains.Density
+    settings: Settings
+    axes: dict[str, xr.Coordinates]
+    given: list[dict[str, np.ndarray]]
 
-    def by_chain(*parts: Any) -> Any:
-        return packing.concatenate(parts).reshape(num_chains, *parts[0].shape)
 
-    values, stats = jax.tree.map(by_chain, *results)
-    values = in_standard_order(problem, values)
+class Run:
+    """The fits of one model to problems by label. With no `kind` of result, there is just one."""
 
-    draws = {"chain": np.arange(num_chains), "draw": np.arange(num_samples)}
-    made = {
-        "created_at": datetime.now(UTC).isoformat(),
-        "format_version": FORMAT_VERSION,
-        "model": describe_model(model),
-        "sampler": " + ".join(dict.fromkeys([*(type(m).__name__ for m in density.moves), "NUTS"])),
-        "seed": seed,
-        **settings._asdict(),
-        "dense_mass": int(settings.dense_mass),
-        "seconds": time.perf_counter() - began,
-        **{f"{package}_version": version(package) for package in ("phylo_ppl", "numpyro", "jax")},
-    }
-    groups = parameter_groups(axes, values, draws)
-    groups["posterior"].attrs = made
-    groups |= {
-        "/": xr.Dataset(attrs=made),
-        "sample_stats": xr.Dataset({n: (list(draws), stat) for n, stat in stats.items()}, draws),
-    }
-    if log_likelihood:
-        groups |= pointwise.default_groups(problem, values, draws, progress_bar)
-    idata = xr.DataTree.from_dict(groups | inputs)
-    if problems := convergence_problems(idata):
-        listed = "".join(f"\n- {problem}" for problem in problems)
-        warnings.warn(f"This fit may not have converged.{listed}", ConvergenceWarning, stacklevel=2)
-    return idata
+    def __init__(
+        self,
+        problems: Mapping[Any, Problem],
+        options: FitOptions,
+        kind: type[Fits] | None,
+        check_each: bool = True,
+    ) -> None:
+        self.problems, self.options, self.kind = problems, options, kind
+        self.check_each, self.began = check_each, time.perf_counter()
+        self.checkpoint, seed = None, options.seed
+        if options.checkpoint is not None:
+            self.checkpoint = Checkpoint(options.checkpoint, options.checkpoint_seconds)
+            seed = self.checkpoint.seed if seed is None else seed
+        self.seed = chosen_seed(seed)
+        self.seeds = {
+            label: self.seed if kind is None else _seed_of_fit(self.seed, position)
+            for position, label in enumerate(problems)
+        }
+        self.versions = {f"{name}_version": version(name) for name in _DECIDING_PACKAGES}
+        self.plans: dict[Any, _Plan] = {}
+        self.chains: dict[Any, list[sampling.Chain]] = {}
+
+    def finish(self) -> Any:
+        """Sample, and return the labelled draws: after Ctrl-C, those that there are."""
+        try:
+            self._sample()
+            result = self._result(is_interrupted=False)
+            problems = convergence_problems(result)
+        except KeyboardInterrupt:
+            if (result := self._result(is_interrupted=True)) is None:
+                raise
+            warnings.warn(self._interruption(result), InterruptedWarning, stacklevel=3)
+            return result
+        if problems:
+            subject = "This fit" if self.kind is None else "Some of these fits"
+            listed = "".join(f"\n- {problem}" for problem in problems)
+            text = f"{subject} may not have converged.{listed}"
+            warnings.warn(text, ConvergenceWarning, stacklevel=3)
+        return result
+
+    def _plan(self) -> None:
+        options = self.options
+        by_form: dict[Hashable, _Plan] = {}
+        for label, problem in self.problems.items():
+            with naming(self.kind, label):
+                if getattr(problem.model, "needs_root", True):
+                    problem.tree.require_root()
+                plan = by_form.get(form := fingerprints.form_of(problem))
+                # Traced on its own concrete tree and data, a model checks them.
+                axes = site_axes(problem) if plan is None or self.check_each else plan.axes
+                if plan is None:
+                    _check_site_names(list(axes))
+                    given, density = options.first_values(problem), chains.Density.of(problem)
+                    wishes = options.target_accept_prob, options.max_tree_depth, options.dense_mass
+                    settings = sampler_settings(problem.model, density, options.num_warmup, *wishes)
+                    plan = by_form[form] = _Plan(density, settings, axes, given)
+            density = replace(plan.density, problem=problem)
+            self.plans[label] = plan._replace(density=density, axes=axes)
+
+    def _sample(self) -> None:
+        options, checkpoint = self.options, self.checkpoint
+        until = options.num_warmup + options.num_samples
+        total = until * options.num_chains * len(self.problems)
+        with progress("compiling", total, options.progress_bar) as bar:
+            self._plan()
+            if checkpoint:
+                checkpoint.claim(*self._identity())
+            self._begin()
+            running = [chain for own in self.chains.values() for chain in own]
+            if checkpoint:
+                checkpoint.restore(running)
+            bar.n = bar.initial = sum(min(chain.made.end, until) for chain in running)
+
+            def report(count: int) -> None:
+                if bar.n == bar.initial:
+                    bar.set_description("sampling", refresh=False)
+                    bar.unpause()
+                bar.update(count)
+                if checkpoint:
+                    checkpoint.save_if_due()
+
+            try:
+                sampling.advance(running, until, options.client, report)
+            finally:
+                if checkpoint:
+                    checkpoint.save()
+
+    def _begin(self) -> None:
+        starts = [
+            sampling.Start(plan.density, plan.settings, self.seeds[label], number, given)
+            for label, plan in self.plans.items()
+            for number, given in enumerate(plan.given)
+        ]
+        begun = sampling.begin(starts, self.options.client)
+        for label, plan in self.plans.items():
+            with naming(self.kind, label):
+                self.chains[label] = [next(begun) for _ in plan.given]
+
+    def _identity(self) -> tuple[dict[str, Any], dict[str, str]]:
+        """Return all that decides the draws, as `Checkpoint.claim` takes it."""
+        plans, problems = self.plans.values(), self.problems.values()
+        first, digest = next(iter(plans)), fingerprints.fingerprint
+        settings = {"seed": self.seed, "num_chains": len(first.given), **first.settings._asdict()}
+        given = [part for one in first.given for pair in [*one.items(), ()] for part in pair]
+        trees = [fingerprints.of_tree(problem.tree) for problem in problems]
+        distinct = {id(problem.data): problem.data for problem in problems}
+        return {name: np.asarray(value).item() for name, value in settings.items()}, {
+            "another of fit, fit_trees and fit_each": getattr(self.kind, "dimension", "one"),
+            "another tree or other trees": digest(*trees),
+            "other data": digest(*map(fingerprints.of_data, distinct.values())),
+            "other versions of phylo_ppl, NumPyro or JAX": " ".join(self.versions.values()),
+            "another model or other priors": digest(
+                *((plan.density.program, plan.density.moves) for plan in plans)
+            ),
+            "other init_values": digest(*given),
+        }
+
+    def _result(self, is_interrupted: bool) -> Any:
+        """Return the fits that have any draws; None if none has."""
+        options, fits = self.options, {}
+        model = describe_model(next(iter(self.problems.values())).model)
+        made = {"created_at": datetime.now(UTC).isoformat(), **STAMP, "model": model}
+        made |= {"seconds": time.perf_counter() - self.began, **self.versions}
+        made |= {"interrupted": 1} if is_interrupted else {}
+        extras = options.log_likelihood and not is_interrupted, options.progress_bar
+        with tracing_once():
+            for label, own in self.chains.items():
+                kept, length = results.usable(own, options.num_samples)
+                if length:
+                    plan = self.plans[label]
+                    attrs = made | _sampler_facts(plan) | {"seed": self.seeds[label]}
+                    fits[label] = results.labelled(kept, length, plan.axes, attrs, *extras)
+        if not fits:
+            return None
+        first = next(iter(fits.values()))
+        return first if self.kind is None else self.kind(fits, first.attrs | {"seed": self.seed})
+
+    def _interruption(self, result: Any) -> str:
+        fits = [result] if self.kind is None else result
+        kept = sum(fit["sample_stats"]["lp"].size for fit in fits)
+        wanted = self.options.num_samples * self.options.num_chains * len(self.problems)
+        text = f"Interrupted. The result holds {kept:,} of {wanted:,} draws"
+        text += "" if self.kind is None else f", from {len(fits):,} of {len(self.problems):,} fits"
+        text += ", and their convergence was not checked."
+        return text + (" The same call goes on from the checkpoint." if self.checkpoint else "")
+
+
+def _sampler_facts(plan: _Plan) -> dict[str, Any]:
+    moves = [type(move).__name__ for move in plan.density.moves]
+    facts = {"sampler": " + ".join(dict.fromkeys([*moves, "NUTS"])), **plan.settings._asdict()}
+    return facts | {"dense_mass": int(plan.settings.dense_mass)}
+
+
+def _seed_of_fit(seed: int, position: int) -> int:
+    # A stream that no chain uses, and few enough bits for any program to hold the number exactly.
+    stream = np.random.SeedSequence(seed, spawn_key=(4, position))
+    return int(stream.generate_state(1, np.uint64)[0]) >> 11
+
+
+@contextmanager
+def naming(kind: type[Fits] | None, label: Any) -> Iterator[None]:
+    """Say in an error which of many trees or data sets it is about."""
+    try:
+        yield
+    except DataError as error:
+        if kind is not None:
+            error.message = f"{kind.noun.capitalize()} {label!r}: {error.message}"
+        raise
 
 
 def sampler_settings(
@@ -172,31 +334,6 @@ def chosen_seed(seed: int | None) -> int:
         return secrets.randbits(31)
     check_count("seed", seed, 0)
     return int(seed)
-
-
-def _first_values(problem: Problem, init_values: Any, num_chains: int) -> list[dict[str, Any]]:
-    if init_values is None:
-        return [{}] * num_chains
-    each = [init_values] * num_chains if isinstance(init_values, Mapping) else list(init_values)
-    if len(each) != num_chains:
-        raise DataError(f"init_values has {len(each)} entries for {num_chains} chains.")
-
-    def read(trace: Trace) -> dict[str, Any]:
-        return {n: jax.typeof(site["value"]) for n, site in trace.items() if is_latent(site)}
-
-    sites = problem.inspect(read)
-
-    def checked(name: str, value: Any) -> np.ndarray:
-        if name not in sites:
-            raise unknown_name("parameter in init_values", name, list(sites))
-        if np.shape(value) not in ((), sites[name].shape):
-            raise DataError(
-                f"init_values[{name!r}] has shape {np.shape(value)}, but the site has "
-                f"{sites[name].shape}."
-            )
-        return np.asarray(value, sites[name].dtype)
-
-    return [{name: checked(name, value) for name, value in one.items()} for one in each]
 
 
 def _check_site_names(names: list[str]) -> None:

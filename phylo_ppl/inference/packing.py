@@ -37,6 +37,11 @@ class Packed:
         """Rearrange the leading axes."""
         return Packed(self.entries.reshape(*shape[:-1], *self.entries.shape[-2:]), shape[-1])
 
+    def head(self, count: int) -> "Packed":
+        """Keep the first rows, and the slots that they need."""
+        entries = self.entries[:count]
+        return Packed(entries[:, : max((entries[..., 1] > 0).sum(1).max(), 1)], self.num_nodes)
+
     def __getitem__(self, rows: Any) -> np.ndarray:
         entries = self.entries[rows]
         shifts = np.zeros((*entries.shape[:-2], self.num_nodes))

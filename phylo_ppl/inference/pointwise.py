@@ -102,7 +102,8 @@ def log_likelihood_group(
     shape = [len(labels) for labels in draws.values()]
     kept: dict[str, np.ndarray] = {}
     done = 0
-    for batch in map_draws(densities, problem, values, math.prod(shape), "tips", progress_bar):
+    total, purpose = math.prod(shape), ("densities", repr(sites))
+    for batch in map_draws(densities, problem, values, total, "tips", progress_bar, 0, purpose):
         if not done:
             # What is missing, or follows from the rest with certainty, has nothing to predict.
             kept = jax.tree.map(lambda logs: (abs(logs) > 1e-12).any(0), batch)

@@ -23,6 +23,7 @@ from phylo_ppl.data.arrays import Array
 from phylo_ppl.data.traits import in_tip_order, is_table
 from phylo_ppl.distributions import PhyloCTMC, PhyloNormal
 from phylo_ppl.distributions.checks import check_tree_type
+from phylo_ppl.inference.compilation import runs_models
 
 _MOST_CHARACTERS_TRACED = 16
 
@@ -105,6 +106,7 @@ class Problem:
 
         return run
 
+    @runs_models
     def inspect[T](self, read: Callable[[Trace], T]) -> T:
         """Read facts off a trace in which the tree and data are concrete, but no parameter is.
 

@@ -9,18 +9,20 @@ import xarray as xr
 from phylo_ppl.data import Characters, DataError, Tree
 from phylo_ppl.data.table_exchange import table_from_xarray, table_to_xarray
 from phylo_ppl.data.traits import is_table
+from phylo_ppl.data.versions import STAMP, check_version
+from phylo_ppl.inference import stacks
+from phylo_ppl.inference.fits import Fits
 from phylo_ppl.io.files import FilePath, replacing
 from phylo_ppl.maps import StochasticMaps
-
-FORMAT_VERSION = 1
 
 
 def input_groups(tree: Tree, data: Any) -> dict[str, xr.Dataset]:
     """Return the groups of a `DataTree` that hold a fit's tree and data."""
-    return {"tree": tree.to_xarray(), **_data_groups("data", data)}
+    return {"tree": tree.to_xarray(), **data_groups("data", data)}
 
 
-def _data_groups(path: str, data: Any) -> dict[str, xr.Dataset]:
+def data_groups(path: str, data: Any) -> dict[str, xr.Dataset]:
+    """Return the groups that hold data, at and below a path."""
     if isinstance(data, Characters):
         return {path: data.to_xarray().assign_attrs(holds="characters")}
     if is_table(data):
@@ -38,7 +40,7 @@ def _data_groups(path: str, data: Any) -> dict[str, xr.Dataset]:
         )
     groups = {path: xr.Dataset(attrs={"holds": type(data).__name__})}
     for position, (key, part) in enumerate(data.items() if is_dict else enumerate(data)):
-        groups |= _data_groups(f"{path}/part_{position}", part)
+        groups |= data_groups(f"{path}/part_{position}", part)
         groups[f"{path}/part_{position}"].attrs["key"] = str(key)
     return groups
 
@@ -61,6 +63,11 @@ def _read_data(group: xr.DataTree) -> Any:
 
 def inputs_of(idata: Any) -> tuple[Tree, Any]:
     """Return the tree and the data that a fit was made from."""
+    if isinstance(idata, Fits):
+        raise DataError(
+            f"These are many fits. Pass one of them, as in fits[{idata.labels[0]!r}], or sum up a "
+            "sample of trees with clade_states or clade_changes."
+        )
     if isinstance(getattr(idata, "tree", None), Tree):
         return idata.tree, idata.data
     if not isinstance(idata, xr.DataTree) or not {"tree", "data"} <= set(idata.children):
@@ -71,29 +78,31 @@ def inputs_of(idata: Any) -> tuple[Tree, Any]:
     return Tree.from_xarray(idata.children["tree"].to_dataset()), _read_data(idata.children["data"])
 
 
-def save(idata: xr.DataTree, path: FilePath, *, maps: StochasticMaps | None = None) -> None:
-    """Write a fit, with its tree, data and any `maps`, as netCDF.
+def save(idata: xr.DataTree | Fits, path: FilePath, *, maps: StochasticMaps | None = None) -> None:
+    """Write a fit or many, with the trees, data and any `maps`, as netCDF.
 
     An interrupted write loses nothing. `load` returns the fit, and `load_maps` the maps.
     """
+    if isinstance(idata, Fits) and maps is not None:
+        raise DataError("Maps are of one tree. Save them with that tree's fit, as fits[0] is.")
+    idata = stacks.stack(idata) if isinstance(idata, Fits) else idata.copy()
+    idata.attrs = {**idata.attrs, **STAMP}
     if maps is not None:
-        idata = idata.copy()
         idata["maps"] = maps.to_xarray()
     with replacing(path) as temporary:
         idata.to_netcdf(temporary, engine="h5netcdf")
 
 
-def load(path: FilePath) -> xr.DataTree:
-    """Read a saved fit into memory."""
+def load(path: FilePath) -> Any:
+    """Read into memory what `save` was given: a `DataTree`, or `Fits`."""
     idata = xr.load_datatree(Path(path).expanduser(), engine="h5netcdf")
-    if idata.attrs.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
-        raise DataError(f"{path} was written by a newer phylo_ppl. Upgrade to read it.")
-    return idata
+    check_version(idata.attrs, path)
+    return stacks.unstack(idata) if stacks.is_stacked(idata) else idata
 
 
 def load_maps(source: FilePath | xr.DataTree) -> StochasticMaps:
     """Read the maps that were saved with a fit, from its file or from `load`'s result."""
-    idata = source if isinstance(source, xr.DataTree) else load(source)
-    if "maps" not in idata.children:
+    idata = source if isinstance(source, xr.DataTree | Fits) else load(source)
+    if isinstance(idata, Fits) or "maps" not in idata.children:
         raise DataError("This fit holds no maps. Save them with save(idata, path, maps=maps).")
     return StochasticMaps.from_xarray(idata.children["maps"])

@@ -11,9 +11,10 @@ import xarray as xr
 from phylo_ppl import plots
 from phylo_ppl.analyses import rate_matrix
 from phylo_ppl.data.errors import list_some
+from phylo_ppl.inference.fits import summarize
 from phylo_ppl.maps import StochasticMaps, write_annotated_tree, write_map_summary, write_simmap
 from phylo_ppl.report.blocks import Block, File, Heading, Picture, Table, Text
-from phylo_ppl.report.run import Run, summarize
+from phylo_ppl.report.run import Run
 
 _MOST_CHARACTERS = 4
 _MOST_MAPS_AS_TREES = 100

@@ -8,9 +8,10 @@ import pandas as pd
 
 from phylo_ppl.data import Characters
 from phylo_ppl.inference import convergence_problems
+from phylo_ppl.inference.fits import summarize
 from phylo_ppl.models import Model
 from phylo_ppl.report.blocks import Block, Caution, Facts, Heading, Picture, Table, Text
-from phylo_ppl.report.run import Run, summarize
+from phylo_ppl.report.run import Run
 from phylo_ppl.report.traces import draw_traces
 
 _MOST_TRACES = 16

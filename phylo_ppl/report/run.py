@@ -6,11 +6,11 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 
 from phylo_ppl.analyses import ancestral_states, stochastic_maps
 from phylo_ppl.data import Tree
+from phylo_ppl.inference.fits import scalar_draws
 from phylo_ppl.inference.problem import ModelFunction, Problem, chain_of
 from phylo_ppl.maps import StochasticMaps
 from phylo_ppl.plots.canvas import TreeOptions
@@ -18,8 +18,6 @@ from phylo_ppl.report.blocks import Block
 
 type Section = Callable[["Run"], Iterable[Block]]
 """Yields one part of a report, beginning with its `Heading`."""
-
-_LARGEST_PARAMETER = 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,25 +60,4 @@ class Run:
     @cached_property
     def parameters(self) -> dict[str, np.ndarray]:
         """The draws by chain of each single number, without arrays as long as the tree."""
-        found = {}
-        for name, variable in self.idata["posterior"].dataset.items():
-            if "node" in variable.dims or variable[0, 0].size > _LARGEST_PARAMETER:
-                continue
-            labels = [variable[dimension].values for dimension in variable.dims[2:]]
-            for index in np.ndindex(variable.shape[2:]):
-                entry = ", ".join(str(axis[at]) for axis, at in zip(labels, index, strict=True))
-                draws = variable.values[(..., *index)].astype(float)
-                # NaN marks an entry that some draws lack, such as a spare interval's.
-                if not np.isnan(draws).any():
-                    found[f"{name}[{entry}]" if index else str(name)] = draws
-        return found
-
-
-def summarize(draws: Mapping[str, np.ndarray], what: str) -> pd.DataFrame:
-    """Return a table with the median, the central 95% interval and the mean of each quantity."""
-    with np.errstate(all="ignore"):  # the mean of a heavy tail may overflow
-        rows = [
-            (name, *np.quantile(values, [0.5, 0.025, 0.975]), values.mean())
-            for name, values in draws.items()
-        ]
-    return pd.DataFrame(rows, columns=[what, "median", "2.5%", "97.5%", "mean"])
+        return scalar_draws(self.idata["posterior"].dataset)

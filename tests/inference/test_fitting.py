@@ -47,11 +47,10 @@ def test_the_posterior_equals_quadrature(idata):
     assert abs(mean["score"] - weights @ scores) < 4 * error["score"]
 
 
-def test_a_seed_repeats_a_fit_and_nothing_is_compiled_again(idata, caplog):
-    with jax.log_compiles():
-        again = fit()
-        other = fit(tree=TREE.rescale(2), seed=None, num_samples=2000)
-    assert "XLA compilation" not in caplog.text
+def test_a_seed_repeats_a_fit_and_nothing_is_compiled_again(idata, compilations):
+    again = fit()
+    other = fit(tree=TREE.rescale(2), seed=None, num_samples=2000)
+    assert not compilations
     xr.testing.assert_identical(again.posterior["rate"], idata.posterior["rate"])
     assert len(np.unique(idata.posterior["rate"][:, 0, 0])) == 4
     assert other.posterior["rate"].median() < 0.7 * idata.posterior["rate"].median()

@@ -82,9 +82,8 @@ def test_a_power_tempers_the_data_but_no_factor(power):
 
     density = chains.Density.of(Problem.checked(model, TREE, OBSERVED))
     settings = Settings(300, 0.8, 10, False)
-    (state,) = chains.start_chains(density, settings, 1, [{}], power)
-    state = chains.continue_chain(density, settings, state, 300, bool, power)[0]
-    _, values, recorded = chains.continue_chain(density, settings, state, 8000, bool, power)
+    start = chains.Stretch(chains.start_chain(density, settings, 1, 0, {}))
+    ((values, recorded),) = chains.extend(density, settings, start, 8300, 300, power).parts
     assert values["level"].mean() == pytest.approx((1 + power * OBSERVED) / (1 + power), abs=0.07)
     likelihood = stats.norm.logpdf(OBSERVED, values["level"])
     np.testing.assert_allclose(recorded["total_log_likelihood"], likelihood)

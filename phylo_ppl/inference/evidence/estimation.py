@@ -13,13 +13,14 @@ from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.arrays import is_traced
 from phylo_ppl.data.errors import check_choice, check_count, count
 from phylo_ppl.distributions.threshold import Threshold
-from phylo_ppl.inference import chains
+from phylo_ppl.inference import sampling
 from phylo_ppl.inference.batches import map_draws
 from phylo_ppl.inference.diagnostics import ConvergenceWarning
 from phylo_ppl.inference.evidence.bridges import Estimate, cross
 from phylo_ppl.inference.evidence.path import Path
 from phylo_ppl.inference.evidence.stones import Stone, Walkers, lay_stones, rhat
 from phylo_ppl.inference.fitting import chosen_seed, describe_model, sampler_settings
+from phylo_ppl.inference.jobs import Client, check_client
 from phylo_ppl.inference.likelihood import (
     SiteNames,
     count_observations,
@@ -92,6 +93,7 @@ def marginal_likelihood(
     likelihood: SiteNames = None,
     progress_bar: bool = True,
     target_accept_prob: float | None = None,
+    client: Client = None,
 ) -> MarginalLikelihood:
     """Estimate a model's marginal likelihood by generalized stepping stones.
 
@@ -101,7 +103,7 @@ def marginal_likelihood(
 
     Parameters
     ----------
-    model, tree, data, num_chains, seed, progress_bar, target_accept_prob
+    model, tree, data, num_chains, seed, progress_bar, target_accept_prob, client
         As for `fit`. Every prior must be proper.
     target_error : float
         The draws are doubled, up to three times, while the standard error is above this.
@@ -133,6 +135,7 @@ def marginal_likelihood(
         ("num_chains", num_chains, 1),
     ]:
         check_count(name, number, least)
+    check_client(client)
     check_choice("reference", reference, ("fitted", "prior"))
     if not target_error > 0:
         raise DataError(f"target_error={target_error!r} must be above 0.")
@@ -148,9 +151,12 @@ def marginal_likelihood(
             path = Path.of(problem, left_out)
             settings = sampler_settings(model, path.density, num_warmup, target_accept_prob)
             first = int(generator.integers(2**31))
-            states = chains.start_chains(path.density, settings, first, [{}] * num_chains, 1.0)
+            starts = [
+                sampling.Start(path.density, settings, first, n, {}) for n in range(num_chains)
+            ]
+            states = [chain.made.state for chain in sampling.begin(starts, client)]
             bar.set_description("stepping stones")
-            walkers = Walkers(path, settings, states, 1.0, bar)
+            walkers = Walkers(path, settings, states, 1.0, bar, client)
             stones, used = lay_stones(walkers, num_samples, may_fit, generator)
             return _refined(stones, target_error), stones, used
 

@@ -1,18 +1,19 @@
 """Laying the stones between a posterior and its reference, and sampling on each."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
 from phylo_ppl.data import DataError
-from phylo_ppl.inference import chains
+from phylo_ppl.inference import chains, sampling
 from phylo_ppl.inference.evidence.bridges import Bridge
 from phylo_ppl.inference.evidence.path import POSITION, Path
 from phylo_ppl.inference.evidence.reference import Mixture
 from phylo_ppl.inference.evidence.shift_reference import ShiftReference
+from phylo_ppl.inference.jobs import Client
 from phylo_ppl.inference.kernel import Settings, State
 from phylo_ppl.inference.parallel import Report, in_threads
 from phylo_ppl.inference.target import Point
@@ -57,17 +58,17 @@ class Walkers:
     states: Sequence[State]
     power: float
     bar: tqdm
+    client: Client
 
-    def advance(self, count: int) -> list[tuple[dict[str, Any], dict[str, np.ndarray]]]:
+    def advance(self, count: int) -> list[chains.Draws]:
         """Return each chain's next draws and sample stats."""
-
-        def run(state: State, report: Report) -> tuple:
-            density = self.path.density
-            return chains.continue_chain(density, self.settings, state, count, report, self.power)
-
-        results = list(in_threads(run, self.states, self.bar))
-        self.states = [state for state, _, _ in results]
-        return [(values, stats) for _, values, stats in results]
+        running = [
+            sampling.Chain(self.path.density, self.settings, chains.Stretch(state), 0, self.power)
+            for state in self.states
+        ]
+        sampling.advance(running, count, self.client, self.bar.update)
+        self.states = [chain.made.state for chain in running]
+        return [chains.joined(chain.made.parts) for chain in running]
 
     def log_weights(self, count: int) -> np.ndarray:
         """Return the next log weights."""
@@ -76,7 +77,7 @@ class Walkers:
     def branch(self, path: Path, power: float, generator: np.random.Generator) -> "Walkers":
         """Return chains that go on from these at another power, with other random numbers."""
         states = [chains.reseeded(state, int(generator.integers(2**62))) for state in self.states]
-        return Walkers(path, self.settings, states, power, self.bar)
+        return replace(self, path=path, states=states, power=power)
 
 
 def rhat(draws: np.ndarray) -> float:

@@ -12,6 +12,7 @@ import xarray as xr
 
 from phylo_ppl.data import Tree
 from phylo_ppl.data.errors import count
+from phylo_ppl.data.versions import STAMP
 from phylo_ppl.inference.fitting import describe_model
 from phylo_ppl.inference.optimization.curvature import (
     NOT_IDENTIFIED,
@@ -22,7 +23,7 @@ from phylo_ppl.inference.optimization.curvature import (
 from phylo_ppl.inference.optimization.search import AGREEMENT
 from phylo_ppl.inference.optimization.surface import Point, Surface
 from phylo_ppl.inference.problem import ModelFunction, stored_name
-from phylo_ppl.inference.storage import FORMAT_VERSION, input_groups
+from phylo_ppl.inference.storage import input_groups
 from phylo_ppl.inference.symmetry import in_standard_order
 
 
@@ -139,7 +140,7 @@ class MaximumLikelihood(Mapping[str, xr.DataArray]):
         """Return the fit in the layout of `fit`, with the estimates as one draw, for `save`."""
         facts = "log_likelihood aic aicc num_parameters num_observations num_starts num_agreeing"
         made = {name: getattr(self, name) for name in [*facts.split(), "seed"]}
-        made |= {"format_version": FORMAT_VERSION, "model": describe_model(self.model)}
+        made |= {**STAMP, "model": describe_model(self.model)}
         groups = {
             "/": xr.Dataset(attrs=made),
             "posterior": self.estimates.expand_dims(chain=[0], draw=[0]),

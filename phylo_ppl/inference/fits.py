@@ -1,0 +1,154 @@
+"""Fits of one model to many trees or many data sets."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from phylo_ppl.data import DataError, Tree
+from phylo_ppl.data.errors import count, unknown_name
+
+_LARGEST_PARAMETER = 100
+
+
+class Fits:
+    """What `fit_each` returns: by label, the same as `fit` returns. A loop gives each fit in turn.
+
+    Attributes
+    ----------
+    labels : list
+        The names of the data sets, or else their positions.
+    attrs : dict
+        How the fits were made. Each has a `seed` of its own, with which `fit` repeats it.
+    """
+
+    dimension: ClassVar[str] = "data_set"
+    noun: ClassVar[str] = "data set"
+
+    def __init__(self, fits: Mapping[Any, xr.DataTree], attrs: Mapping[str, Any]) -> None:
+        self._fits, self.labels, self.attrs = dict(fits), list(fits), dict(attrs)
+
+    def __len__(self) -> int:
+        return len(self._fits)
+
+    def __iter__(self) -> Iterator[xr.DataTree]:
+        return iter(self._fits.values())
+
+    def __getitem__(self, label: str | int) -> xr.DataTree:
+        if label not in self._fits:
+            raise unknown_name(self.noun, str(label), list(map(str, self.labels)))
+        return self._fits[label]
+
+    def stacked(self, group: str = "posterior") -> xr.Dataset:
+        """Return one group of all the fits, along a first dimension `data_set` or `tree`.
+
+        ArviZ summarises it fit by fit. What a fit lacks, such as the name of a state, is NaN.
+        """
+        parts = [fit[group].to_dataset() for fit in self]
+        along = pd.Index(self.labels, name=self.dimension)
+        return xr.concat(parts, along, data_vars="all", join="outer", combine_attrs="drop")
+
+    def summary(self) -> pd.DataFrame:
+        """Return the median, central 95% interval and mean of each parameter in each fit."""
+        tables = [summarize(scalar_draws(fit["posterior"].dataset), "parameter") for fit in self]
+        indexed = [table.set_index("parameter") for table in tables]
+        return pd.concat(indexed, keys=self.labels, names=[self.dimension])
+
+    def __repr__(self) -> str:
+        sizes = self[self.labels[0]]["posterior"].sizes
+        return (
+            f"Fits of {self.attrs['model'].splitlines()[0]} to {count(len(self), self.noun)}, "
+            f"with {count(sizes['chain'], 'chain')} of {count(sizes['draw'], 'draw')}"
+        )
+
+
+class TreeFits(Fits):
+    """What `fit_trees` returns. ``fits[3]`` is the fit on tree 3, which every analysis takes.
+
+    Whatever is pooled gives each tree the same weight, however well it explains the data.
+    """
+
+    dimension = noun = "tree"
+
+    @cached_property
+    def trees(self) -> list[Tree]:
+        """The trees, in order."""
+        return [Tree.from_xarray(fit.children["tree"].to_dataset()) for fit in self]
+
+    @cached_property
+    def pooled(self) -> xr.Dataset:
+        """The draws of all trees as one chain, in which the coordinate `tree` says whose each is.
+
+        Sites with a value for each node are left out, since the nodes differ between the trees.
+        """
+        posteriors = [fit["posterior"].dataset for fit in self]
+        # Only an interrupted run has trees with fewer draws, which are then repeated.
+        most = max(one.sizes["chain"] * one.sizes["draw"] for one in posteriors)
+
+        def pool(name: Any) -> np.ndarray:
+            flat = [np.concatenate(one[name].values) for one in posteriors]
+            draws = np.stack([one[np.arange(most) * len(one) // most] for one in flat], 1)
+            return draws.reshape(1, -1, *draws.shape[2:])
+
+        first = posteriors[0]
+        shared = [
+            name
+            for name, variable in first.items()
+            if "node" not in variable.dims
+            and all(one[name].shape[2:] == variable.shape[2:] for one in posteriors)
+        ]
+        own = first[shared].drop_vars(["chain", "draw"], errors="ignore").coords
+        draws = {"chain": [0], "draw": np.arange(most * len(self))}
+        return xr.Dataset(
+            {name: (first[name].dims, pool(name)) for name in shared},
+            {**own, **draws, "tree": ("draw", np.tile(self.labels, most))},
+        )
+
+    def summary(self) -> pd.DataFrame:
+        """Return each parameter's median, central 95% interval and mean over all the trees.
+
+        `between trees` is the share of its variance that is due to the choice of tree. It is
+        computed on ranks, which a long tail cannot sway.
+        """
+        from scipy.stats import rankdata
+
+        draws = scalar_draws(self.pooled)
+        ranks = [rankdata(one).reshape(-1, len(self)) for one in draws.values()]
+        shares = [one.mean(0).var() / one.var() if one.var() else np.nan for one in ranks]
+        table = summarize(draws, "parameter").set_index("parameter")
+        return table.assign(**{"between trees": shares})
+
+
+def require_tree_fits(fits: object) -> None:
+    """Refuse anything but the result of `fit_trees`."""
+    if not isinstance(fits, TreeFits):
+        raise DataError(f"This needs the result of fit_trees, not a {type(fits).__name__}.")
+
+
+def scalar_draws(posterior: Any) -> dict[str, np.ndarray]:
+    """Return the draws by chain of each single number, without arrays as long as the tree."""
+    found = {}
+    for name, variable in posterior.items():
+        if "node" in variable.dims or np.prod(variable.shape[2:]) > _LARGEST_PARAMETER:
+            continue
+        labels: Sequence[Any] = [variable[dimension].values for dimension in variable.dims[2:]]
+        for index in np.ndindex(variable.shape[2:]):
+            entry = ", ".join(str(axis[at]) for axis, at in zip(labels, index, strict=True))
+            draws = variable.values[(..., *index)].astype(float)
+            # NaN marks an entry that some draws lack, such as a spare interval's.
+            if not np.isnan(draws).any():
+                found[f"{name}[{entry}]" if index else str(name)] = draws
+    return found
+
+
+def summarize(draws: Mapping[str, np.ndarray], what: str) -> pd.DataFrame:
+    """Return a table with the median, the central 95% interval and the mean of each quantity."""
+    with np.errstate(all="ignore"):  # the mean of a heavy tail may overflow
+        rows = [
+            (name, *np.quantile(values, [0.5, 0.025, 0.975]), values.mean())
+            for name, values in draws.items()
+        ]
+    return pd.DataFrame(rows, columns=[what, "median", "2.5%", "97.5%", "mean"])

@@ -1,0 +1,73 @@
+"""Independent jobs, run on this machine's cores or on a Dask cluster."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from typing import Any
+
+from phylo_ppl._jax_setup import usable_cores
+
+type Client = Any
+"""A `distributed.Client`, or None for this machine. Dask is an extra, so it is never imported."""
+type Job = Callable[[], Any]
+"""It can be pickled, and its result is all that it does. So it may run anywhere, or twice."""
+
+# A cluster that grows with demand must see some demand while it has no workers.
+_FEWEST_WAITING_ON_A_CLUSTER = 16
+
+
+def check_client(client: Client) -> None:
+    """Refuse anything but a Dask client or None."""
+    if client is not None and not hasattr(client, "get_executor"):
+        raise TypeError(
+            f"client must be a distributed.Client, not {type(client).__name__}. Get one from "
+            "distributed.Client(cluster), or leave it out to use this machine's cores."
+        )
+
+
+def work_through[Task](
+    tasks: Iterable[Task],
+    next_job: Callable[[Task], Job | None],
+    take: Callable[[Task, Any], object],
+    client: Client,
+) -> None:
+    """Run each task's jobs in turn until it has no more, and many tasks side by side.
+
+    `next_job` and `take`, which gets each result, are called in this thread. Tasks begin in order,
+    and those that have begun take turns. Ctrl-C or an error drops the jobs that are under way.
+    """
+    waiting: deque[Task] = deque(tasks)
+    running: dict[Future, Task] = {}
+    with _executor(client) as executor:
+        while waiting or running:
+            room = _room(client)
+            while waiting and len(running) < room:
+                task = waiting.popleft()
+                if (job := next_job(task)) is not None:
+                    running[executor.submit(job)] = task
+            # Without a timeout, Ctrl-C would not end the wait on Windows.
+            for future in wait(running, timeout=1, return_when=FIRST_COMPLETED).done:
+                task = running.pop(future)
+                take(task, future.result())
+                waiting.appendleft(task)
+
+
+def _room(client: Client) -> int:
+    """Return how many jobs to hand out, so that none of the cores waits for its next."""
+    if client is None:
+        return 2 * usable_cores()
+    return max(2 * sum(client.nthreads().values()), _FEWEST_WAITING_ON_A_CLUSTER)
+
+
+@contextmanager
+def _executor(client: Client) -> Iterator[Executor]:
+    if client is None:
+        executor = ThreadPoolExecutor(usable_cores())
+        ending = {"cancel_futures": True}
+    else:
+        executor, ending = client.get_executor(pure=False), {"wait": False}
+    try:
+        yield executor
+    finally:
+        executor.shutdown(**ending)
