@@ -1,6 +1,7 @@
 """What a posterior says about the history of a trait, for any model with a `PhyloCTMC` site."""
 
 from phylo_ppl.analyses.ancestral import ancestral_states
+from phylo_ppl.analyses.clades import clade_support, mcc_tree
 from phylo_ppl.analyses.cross_validation import leave_one_out
 from phylo_ppl.analyses.maps import expected_changes, stochastic_maps
 from phylo_ppl.analyses.parsimony import no_common_mechanism, parsimony, parsimony_score
@@ -12,6 +13,7 @@ from phylo_ppl.analyses.selection import aic_table, bayes_factors, likelihood_ra
 from phylo_ppl.analyses.shifts import branch_rates, shift_clades, shift_probabilities, shift_table
 from phylo_ppl.analyses.skyline_maxima import skyline_search, skyline_test
 from phylo_ppl.analyses.through_time import lineages_through_time, rates_through_time
+from phylo_ppl.analyses.tree_samples import clade_changes, clade_states
 from phylo_ppl.analyses.warning_signs import warning_signs
 
 __all__ = [
@@ -19,10 +21,14 @@ __all__ = [
     "ancestral_states",
     "bayes_factors",
     "branch_rates",
+    "clade_changes",
+    "clade_states",
+    "clade_support",
     "expected_changes",
     "leave_one_out",
     "likelihood_ratio_test",
     "lineages_through_time",
+    "mcc_tree",
     "no_common_mechanism",
     "parsimony",
     "parsimony_score",

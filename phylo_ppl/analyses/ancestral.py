@@ -111,7 +111,7 @@ def ancestral_states(
     ]
     result = np.zeros([posterior.num_draws if per_draw else 1, *sizes])
     done = 0
-    for batch in posterior.map(probabilities, "ancestral states", progress_bar):
+    for batch in posterior.map(probabilities, "ancestral states", progress_bar, purpose=hidden):
         total = batch.sum(0)
         if np.isnan(total).any():
             raise posterior.impossible_draw(done + int(np.nonzero(np.isnan(batch))[0][0]))

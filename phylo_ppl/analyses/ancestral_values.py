@@ -103,7 +103,7 @@ class ValuePosterior:
         mean, variance = marginals(base.process, values)
         return mean, jnp.sqrt(variance)
 
-    def _map(self, function: Callable[[Site], Array]) -> Iterator[np.ndarray]:
+    def _map(self, function: Callable[[Site], Array], purpose: str = "") -> Iterator[np.ndarray]:
         done = 0
         for batch in map_draws(
             lambda trace, _: function(trace[self.site]),
@@ -112,6 +112,7 @@ class ValuePosterior:
             self.num_draws,
             "ancestral states",
             self.progress_bar,
+            purpose=(purpose, self.site, self.frees_root) if purpose else None,
         ):
             if np.isnan(batch).any():
                 draw = done + int(np.nonzero(np.isnan(batch))[0][0])
@@ -119,8 +120,8 @@ class ValuePosterior:
             done += len(batch)
             yield batch
 
-    def _mean(self, function: Callable[[Site], Array]) -> np.ndarray:
-        return sum(batch.sum(0) for batch in self._map(function)) / self.num_draws  # type: ignore[return-value]
+    def _mean(self, function: Callable[[Site], Array], purpose: str = "") -> np.ndarray:
+        return sum(batch.sum(0) for batch in self._map(function, purpose)) / self.num_draws  # type: ignore[return-value]
 
     def _labelled(self, result: np.ndarray, per_draw: bool, last: dict, name: str) -> xr.DataArray:
         leading, tree = (self.draws if per_draw else {}) | self.batch, self.problem.tree
@@ -140,7 +141,9 @@ class ValuePosterior:
             return jnp.diff(_below(threshold.thresholds, mean, sd), prepend=0.0, append=1.0)
 
         result = (
-            np.concatenate([*self._map(probabilities)]) if per_draw else self._mean(probabilities)
+            np.concatenate([*self._map(probabilities)])
+            if per_draw
+            else self._mean(probabilities, "states")
         )
         return self._labelled(result, per_draw, {"state": list(self.states or ())}, "probability")
 
@@ -149,7 +152,7 @@ class ValuePosterior:
         from scipy.special import ndtri
 
         deviate = ndtri((1 + prob) / 2)
-        batches = self._map(lambda site: jnp.stack(self._moments(site), -1))
+        batches = self._map(lambda site: jnp.stack(self._moments(site), -1), "moments")
         if per_draw:
             mean, sd = np.moveaxis(np.concatenate([*batches]), -1, 0)
         else:

@@ -84,7 +84,7 @@ def stochastic_maps(
     lengths: list[np.ndarray] = []
     done = num_events = 0
     offset = int(rng.integers(2**62))
-    for drawn, process in posterior.map(outline, "maps", progress_bar, offset):
+    for drawn, process in posterior.map(outline, "maps", progress_bar, offset, "outline"):
         size = len(drawn.states)
         if not drawn.is_possible.all():
             raise posterior.impossible_draw(done + int(np.nonzero(~drawn.is_possible)[0][0]))

@@ -1,6 +1,6 @@
 """A model's chain at each posterior draw: what every analysis of a fit starts from."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,11 +75,17 @@ class ChainPosterior:
         return len(self.draws["chain"]) * len(self.draws["draw"])
 
     def map(
-        self, function: PerDraw, description: str, progress_bar: bool, offset: int = 0
+        self,
+        function: PerDraw,
+        description: str,
+        progress_bar: bool,
+        offset: int = 0,
+        purpose: Hashable = None,
     ) -> Iterator[Any]:
         """Yield a function's results for one batch of draws after another, as NumPy arrays.
 
         `offset` is added to the positions that it gets: a seed, which needs no new compilation.
+        `purpose` is as for `map_draws`.
         """
 
         def of_draw(trace: Trace, index: Array) -> Any:
@@ -91,9 +97,9 @@ class ChainPosterior:
             shape = (*map(len, self.batch.values()), *chain.event_shape)
             return function(chain, backend.broadcast_to(tips, shape), index)
 
-        return map_draws(
-            of_draw, self.problem, self.values, self.num_draws, description, progress_bar, offset
-        )
+        draws = self.problem, self.values, self.num_draws
+        purpose = purpose and (purpose, self.site)
+        return map_draws(of_draw, *draws, description, progress_bar, offset, purpose)
 
     def impossible_draw(self, index: int) -> DataError:
         """Explain why the data have no probability at one of the draws."""

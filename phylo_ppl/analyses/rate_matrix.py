@@ -36,7 +36,7 @@ def rate_matrix(
         batch = tips.shape[:-2] if own.ndim > 2 else ()
         return jnp.broadcast_to(off_diagonal(own), batch + own.shape[-2:])
 
-    matrices = np.concatenate(list(posterior.map(rates, "rates", progress_bar=False)))
+    matrices = np.concatenate(list(posterior.map(rates, "rates", False, purpose="rates")))
     leading = posterior.draws | (posterior.batch if matrices.ndim > 3 else {})
     return xr.DataArray(
         matrices.reshape(*map(len, leading.values()), *matrices.shape[-2:]),

@@ -6,6 +6,7 @@ import sys
 import warnings
 from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from inspect import Parameter, signature
 from itertools import count
 from pathlib import Path
@@ -19,9 +20,10 @@ from phylo_ppl.cli.inputs import Inputs
 from phylo_ppl.cli.options import as_flags, given
 from phylo_ppl.cli.parser import build_parser
 from phylo_ppl.cli.recipes import MODEL_OPTIONS, RECIPES, Recipe
+from phylo_ppl.cli.tree_samples import read_inputs, read_sample, with_one_tree
 from phylo_ppl.data import DataError
 from phylo_ppl.data.errors import check_count
-from phylo_ppl.inference import ConvergenceWarning, fit, save
+from phylo_ppl.inference import ConvergenceWarning, InterruptedWarning, fit, fit_trees, save
 from phylo_ppl.inference.problem import ModelFunction
 from phylo_ppl.io import check_files
 from phylo_ppl.report import write_report
@@ -29,6 +31,7 @@ from phylo_ppl.report.folder import prepare_folder
 
 _READING = [*options.TREE_FILE, *options.DATA_FILE, options.ENCODING]
 _ALL_OPTIONS = [*_READING, *options.MATCHING, *options.SAMPLER, *options.OUTPUT, *MODEL_OPTIONS]
+_ALL_OPTIONS += [*options.THINNING, options.REFERENCE, *options.CHECKPOINT]
 _FAILED, _INTERRUPTED = 1, 130
 
 
@@ -45,8 +48,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (DataError, OSError) as error:
         print(f"phylo-ppl: {_explain(error)}", file=sys.stderr)
         return _FAILED
-    except KeyboardInterrupt:
-        print("\nphylo-ppl: interrupted.", file=sys.stderr)
+    except KeyboardInterrupt as stop:
+        notes = getattr(stop, "__notes__", [])
+        if "checkpoint" in arguments:
+            notes.append("The same command goes on from the checkpoint.")
+        print("\nphylo-ppl: interrupted.", *notes, file=sys.stderr)
         return _INTERRUPTED
     finally:
         signal.signal(signal.SIGTERM, earlier)
@@ -61,7 +67,17 @@ def _explain(error: Exception) -> str:
 
 
 def _check(arguments: Namespace) -> int:
-    report = check_files(arguments.tree, arguments.data, **given(arguments, _READING))
+    sample, faults = None, []
+    try:
+        sample = read_sample(arguments)
+    except (DataError, OSError) as error:
+        faults.append(error)
+    last = {"index": -1} if sample or faults else {}
+    report = check_files(arguments.tree, arguments.data, **last | given(arguments, _READING))
+    for fault in faults:
+        report.add_problem(fault)
+    if sample:
+        report.summaries.insert(0, f"A sample of {len(sample):,} trees. The file's last follows.")
     report.problems = [as_flags(problem, _ALL_OPTIONS) for problem in report.problems]
     print(report)
     return _FAILED if report.problems else 0
@@ -89,9 +105,11 @@ def _fit(arguments: Namespace) -> int:
             raise DataError(f"The model {arguments.model} needs {option.flag}.")
     if "prior" in arguments:
         keywords["priors"] = dict(arguments.prior)
-    inputs = recipe.read(arguments)
+    sample = read_sample(arguments)
+    inputs = read_inputs(recipe.read, arguments, sample)
     model = recipe.build(*((inputs.tree, inputs.data) if recipe.takes_inputs else ()), **keywords)
-    if notes := check_files(arguments.tree, arguments.data, **given(arguments, _READING)).notes:
+    reading = given(with_one_tree(arguments, sample), _READING)
+    if notes := check_files(arguments.tree, arguments.data, **reading).notes:
         inputs.origin["Notes"] = " ".join(notes)
     title = f"The {arguments.model} model of {Path(arguments.data or arguments.tree).name}"
     return _analyse(Namespace(**{"title": title} | vars(arguments)), recipe, model, inputs)
@@ -110,23 +128,50 @@ def _analyse(arguments: Namespace, recipe: Recipe, model: ModelFunction, inputs:
         if is_verbose:
             print(text, file=sys.stderr)
 
-    say(inputs.tree)
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        sampler = given(arguments, options.SAMPLER)
-        idata = fit(model, inputs.tree, inputs.data, progress_bar=is_verbose, **sampler)
-    say("Writing the report.")
-    origin = inputs.origin | {"Command": arguments.command_line}
+    say(inputs.tree if inputs.trees is None else inputs.origin["Tree"])
+    idata = _sample(arguments, model, inputs, is_verbose)
+    output["origin"] = inputs.origin | {"Command": arguments.command_line}
+    if inputs.trees is None:
+        output["sections"] = recipe.sections
+    else:
+        output["reference"] = inputs.tree
     try:
-        report = write_report(
-            model, idata, folder, origin=origin, sections=recipe.sections, **output
-        )
-    except Exception as error:
+        if "interrupted" in idata.attrs:
+            raise KeyboardInterrupt
+        say("Writing the report.")
+        report = write_report(model, idata, folder, **output)
+    except (Exception, KeyboardInterrupt) as error:
         rescued = folder / f"rescued-fit-{idata.attrs['created_at'].replace(':', '')}.nc"
         save(idata, rescued)
-        error.add_note(f"The report failed, but the draws are safe in {rescued}.")
+        error.add_note(f"There is no report, but the draws that were made are safe in {rescued}.")
         raise
     print(report.verdict)
     for caution in report.cautions:
         print("-", as_flags(caution, _ALL_OPTIONS))
     print(f"Open {report.path}")
     return 0
+
+
+def _sample(arguments: Namespace, model: ModelFunction, inputs: Inputs, is_verbose: bool) -> Any:
+    keywords = given(arguments, [*options.SAMPLER, *options.CHECKPOINT])
+    # The report, or the last message, says what these would.
+    with _client(getattr(arguments, "scheduler", None)) as client, warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        warnings.simplefilter("ignore", InterruptedWarning)
+        keywords |= {"progress_bar": is_verbose, "client": client}
+        if inputs.trees is None:
+            return fit(model, inputs.tree, inputs.data, **keywords)
+        return fit_trees(model, inputs.trees, inputs.data, **keywords)
+
+
+def _client(address: str | None) -> AbstractContextManager:
+    if address is None:
+        return nullcontext()
+    try:
+        from distributed import Client
+    except ModuleNotFoundError:
+        raise DataError("--scheduler needs Dask. Install the package 'distributed'.") from None
+    try:
+        return Client(address)
+    except ValueError as error:
+        raise DataError(f"--scheduler {address} is not an address ({error}).") from None

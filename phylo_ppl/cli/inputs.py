@@ -20,6 +20,8 @@ class Inputs:
     tree: Tree
     data: Any
     origin: dict[str, str]
+    trees: list[Tree] | None = None
+    """A sample, whose reference is `tree`."""
 
 
 def tree_alone(arguments: Namespace) -> Inputs:

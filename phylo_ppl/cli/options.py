@@ -91,8 +91,22 @@ def _numbers(node: ast.expr) -> np.ndarray:
         raise ValueError(f"{ast.unparse(node)} is not a number or a list of numbers") from None
 
 
+def _number_or_share(text: str) -> int | float:
+    try:
+        return int(text) if text.isdecimal() else float(text)
+    except ValueError:
+        raise ArgumentTypeError(f"{text!r} is not a number") from None
+
+
+THINNING = (
+    Option("burnin", "trees to skip; below 1, their share", type=_number_or_share, metavar="X"),
+    Option("thin", "keep every N-th tree after those", type=int, metavar="N"),
+)
+REFERENCE = Option(
+    "reference", "the tree whose clades are shown; by default the MCC tree", metavar="FILE"
+)
 TREE_FILE = (
-    Option("index", "which of several trees, counted from 0", type=int, metavar="N"),
+    Option("index", "use only this one of several trees, counted from 0", type=int, metavar="N"),
     Option("rooted", "take the base of the tree as its root", action="store_true"),
     Option("missing_lengths", "the length of branches that have none", type=float, metavar="X"),
     Option("negative_lengths", "what to do about them", choices=["error", "zero"]),
@@ -133,13 +147,20 @@ PRIOR = Option(
     metavar="SITE=DIST",
 )
 SAMPLER = (
-    Option("num_samples", "draws to keep from each chain (default 1000)", type=int, metavar="N"),
-    Option("num_warmup", "draws spent on tuning (default 1000)", type=int, metavar="N"),
-    Option("num_chains", "default 4", type=int, metavar="N"),
+    Option(
+        "num_samples", "draws kept from each chain (1000; many trees: 500)", type=int, metavar="N"
+    ),
+    Option("num_warmup", "draws spent on tuning (1000; many trees: 500)", type=int, metavar="N"),
+    Option("num_chains", "default 4; for each of many trees, 2", type=int, metavar="N"),
     Option("seed", "the same seed gives the same results", type=int, metavar="N"),
     Option("target_accept_prob", "raise it if transitions diverge", type=float, metavar="X"),
     Option("max_tree_depth", "default 10", type=int, metavar="N"),
 )
+CHECKPOINT = (
+    Option("checkpoint", "save progress here; the same command resumes", metavar="DIR"),
+    Option("checkpoint_seconds", "the time between saves (default 30)", type=float, metavar="X"),
+)
+SCHEDULER = Option("scheduler", "run the chains on this Dask cluster", metavar="ADDRESS")
 OUTPUT = (
     Option("overwrite", "replace earlier results in the folder", action="store_true"),
     Option("num_maps", "stochastic maps (default 1000); 0 for none", type=int, metavar="N"),

@@ -10,7 +10,7 @@ from phylo_ppl.cli import options
 from phylo_ppl.cli.options import Option
 from phylo_ppl.cli.recipes import MODEL_OPTIONS, RECIPES
 
-_TREE_HELP = "a Newick or NEXUS file"
+_TREE_HELP = "a Newick or NEXUS file of one tree, or of a sample"
 _DATA_HELP = "traits as CSV, TSV, xlsx, NEXUS, TNT, PHYLIP or FASTA"
 
 
@@ -56,13 +56,17 @@ def build_parser() -> ArgumentParser:
     )
     fit.add_argument("--out", required=True, metavar="DIR", help="the folder for the results")
     reading = {"the tree": options.TREE_FILE, "the data": [*options.DATA_FILE, options.ENCODING]}
-    _add_groups(check, **reading)
+    _add_groups(check, **reading, **{"many trees": options.THINNING})
     _add_groups(
         fit,
         model=[*map(_with_defaults, MODEL_OPTIONS), options.PRIOR],
         sampling=options.SAMPLER,
         output=options.OUTPUT,
         taxa=options.MATCHING,
+        **{
+            "many trees": [*options.THINNING, options.REFERENCE],
+            "long runs": [*options.CHECKPOINT, options.SCHEDULER],
+        },
         **reading,
     )
     return parser

@@ -12,6 +12,7 @@ from phylo_ppl.data.coding import States, code_columns, format_cell, states_by_n
 from phylo_ppl.data.errors import DataError
 from phylo_ppl.data.text_table import TextColumn, cell_text
 from phylo_ppl.data.tree_exchange import require_variables
+from phylo_ppl.data.versions import STAMP
 
 if TYPE_CHECKING:
     import dendropy
@@ -114,6 +115,7 @@ def arrays_to_xarray(data: CharacterArrays) -> "xr.Dataset":
             "taxon": texts(data.taxa),
             "state": texts(data.states),
         },
+        attrs=dict(STAMP),
     )
 
 

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from phylo_ppl.data.errors import DataError
 from phylo_ppl.data.nodes import NodeTable
+from phylo_ppl.data.versions import STAMP, check_version
 
 if TYPE_CHECKING:
     import dendropy
@@ -88,7 +89,7 @@ def nodes_to_xarray(nodes: NodeTable) -> "xr.Dataset":
     return xr.Dataset(
         {name: ("node", values) for name, values in variables.items()},
         coords={"node": np.arange(len(nodes.parent))},
-        attrs={"rooting": _ROOTING[nodes.rooted], "tree_name": nodes.name},
+        attrs={**STAMP, "rooting": _ROOTING[nodes.rooted], "tree_name": nodes.name},
     )
 
 
@@ -113,5 +114,6 @@ def nodes_from_xarray(dataset: "xr.Dataset") -> NodeTable:
 
 def require_variables(dataset: "xr.Dataset", names: list[str], owner: str) -> None:
     """Refuse a dataset that the `to_xarray` method of `owner` did not write."""
+    check_version(dataset.attrs, f"This {owner} dataset")
     if absent := [name for name in names if name not in dataset]:
         raise DataError(f"The dataset lacks {absent}; pass one made by {owner}.to_xarray().")

@@ -12,6 +12,7 @@ import xarray as xr
 from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.errors import count, list_some, unknown_name
 from phylo_ppl.data.labelling import Hidden, StateSpace, shown_space
+from phylo_ppl.data.versions import STAMP, check_version
 from phylo_ppl.maps.clades import sum_above
 from phylo_ppl.maps.events import Events, tally
 
@@ -201,7 +202,9 @@ class Histories:
             "rate_class": list(self.space.classes),
         }
         histories = xr.Dataset(
-            variables, leading | names, {} if self.seed is None else {"seed": self.seed}
+            variables,
+            leading | names,
+            dict(STAMP) if self.seed is None else {**STAMP, "seed": self.seed},
         )
         return xr.DataTree.from_dict({"histories": histories, "tree": self.tree.to_xarray()})
 
@@ -209,6 +212,7 @@ class Histories:
     def from_xarray(cls, stored: xr.DataTree) -> Self:
         """Rebuild the maps that `to_xarray` stored."""
         own = stored.children["histories"].to_dataset()
+        check_version(own.attrs, "This set of maps")
         counts = own["num_events"].values.ravel()
         columns = (own[name].values for name in Events._fields[1:])
         return cls.from_events(

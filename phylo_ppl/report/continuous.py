@@ -21,15 +21,10 @@ _MOST_TRAITS = 6
 
 def results(run: Run) -> Iterator[Block]:
     """What the model's one continuous or threshold site says, if it has one."""
-
-    def read(trace: Trace) -> list[bool]:
-        """Say of each such site whether it holds a regression's residuals."""
-        normals = [normal_of(site) for site in trace.values() if has_values(site)]
-        return [normal is not None and normal.process.offset is not None for normal in normals]
-
     if isinstance(run.model, PGLS):
-        yield from _regression(run, run.model)
-    if run.chain_sites or Problem.checked(run.model, run.tree, run.data).inspect(read) != [False]:
+        yield from coefficients(run)
+        yield Text(repr(run.model.maximum_likelihood()), verbatim=True)
+    if not has_ancestors(run):
         return
     if "state" in run.states.dims:
         yield from discrete.ancestors(run)
@@ -39,11 +34,29 @@ def results(run: Run) -> Iterator[Block]:
         )
         yield from _values(run, values.assign_coords(trait="Liability"))
     else:
-        yield Heading("Ancestral values")
-        yield from _values(run, run.states)
+        yield from ancestors(run)
 
 
-def _regression(run: Run, model: PGLS) -> Iterator[Block]:
+def has_ancestors(run: Run) -> bool:
+    """Say whether the model's only site on the tree is such a one, and is no regression."""
+
+    def read(trace: Trace) -> list[bool]:
+        """Say of each such site whether it holds a regression's residuals."""
+        normals = [normal_of(site) for site in trace.values() if has_values(site)]
+        return [normal is not None and normal.process.offset is not None for normal in normals]
+
+    problem = Problem.checked(run.model, run.tree, run.data)
+    return not run.chain_sites and problem.inspect(read) == [False]
+
+
+def ancestors(run: Run) -> Iterator[Block]:
+    """The values of the nodes."""
+    yield Heading("Ancestral values")
+    yield from _values(run, run.states)
+
+
+def coefficients(run: Run) -> Iterator[Block]:
+    """A regression's."""
     yield Heading("Regression")
     yield Table(
         "coefficients",
@@ -51,7 +64,6 @@ def _regression(run: Run, model: PGLS) -> Iterator[Block]:
         "Each coefficient's posterior mean and sd, its central 95% interval, and the probability "
         "that it is above 0.",
     )
-    yield Text(repr(model.maximum_likelihood()), verbatim=True)
 
 
 def _values(run: Run, values: xr.DataArray) -> Iterator[Block]:

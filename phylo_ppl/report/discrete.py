@@ -9,7 +9,6 @@ import pandas as pd
 import xarray as xr
 
 from phylo_ppl import plots
-from phylo_ppl.analyses import rate_matrix
 from phylo_ppl.data.errors import list_some
 from phylo_ppl.inference.fits import summarize
 from phylo_ppl.maps import StochasticMaps, write_annotated_tree, write_map_summary, write_simmap
@@ -33,12 +32,12 @@ def several_sites(run: Run) -> Iterator[Block]:
 def rates(run: Run) -> Iterator[Block]:
     """The rate matrix."""
     yield Heading("Rates of change")
-    matrices = rate_matrix(run.model, run.idata)
-    for suffix, chosen in _characters(_batch(matrices)):
+    matrices = run.rate_matrices
+    for suffix, chosen, about in shown_characters(matrices):
         yield Picture(
             f"rates{suffix}",
             plots.plot_rates(matrices.sel(chosen)),
-            f"{_about(chosen)}The median of each rate, in changes per unit of branch length. "
+            f"{about}The median of each rate, in changes per unit of branch length. "
             "Numbers in brackets are 95% intervals.",
         )
 
@@ -53,15 +52,16 @@ def ancestors(run: Run) -> Iterator[Block]:
             f"Pictures and maps are shown for the first {_MOST_CHARACTERS} characters. "
             "tables/ancestral_states.csv and fit.nc hold all of them."
         )
-    for suffix, chosen in _characters(_batch(run.states)):
-        states, about = run.states.sel(chosen), _about(chosen)
+    for suffix, chosen, about in shown_characters(run.states):
+        states = run.states.sel(chosen)
+        lacking = " A clade that no tree has gets equal shares." * bool(states.isnull().any())
         root = {"state": states["state"].values, "probability": states.values[run.tree.root]}
         yield Table(f"root_state{suffix}", pd.DataFrame(root), f"{about}The state of the root.")
         yield Picture(
             f"ancestral_states{suffix}",
-            plots.plot_pies(run.tree, states, **run.tree_options),
+            plots.plot_pies(run.tree, states.fillna(1 / states.sizes["state"]), **run.tree_options),
             f"{about}The probability of each state at the nodes. A tip without data has a "
-            "posterior like any ancestor.",
+            f"posterior like any ancestor.{lacking}",
         )
         yield File(
             f"trees/ancestral_states{suffix}.nex",
@@ -149,6 +149,11 @@ def _map_tables(maps: StochasticMaps, suffix: str, about: str) -> Iterator[Block
         "age and the time that the lineage had spent in the earlier state (95% interval: lower "
         "to upper). That time is counted from the root in the share of maps under “since root”.",
     )
+
+
+def shown_characters(result: xr.DataArray) -> list[tuple[str, dict[str, Any], str]]:
+    """Return a suffix for file names, a selection and a caption's start, for each character."""
+    return [(suffix, chosen, _about(chosen)) for suffix, chosen in _characters(_batch(result))]
 
 
 def _batch(result: xr.DataArray) -> dict[str, list[Any]]:

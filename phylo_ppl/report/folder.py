@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from phylo_ppl.data.versions import STAMP
 from phylo_ppl.io.files import FilePath
 
 PAGE, FIT, MANIFEST = "report.html", "fit.nc", "files.json"
@@ -41,7 +42,8 @@ def staging(folder: FilePath, overwrite: bool) -> Iterator[Path]:
         yield stage
         prepare_folder(folder, overwrite)  # another run may have finished in the meantime
         written = _files_in(stage)
-        (stage / MANIFEST).write_text(json.dumps(written, indent=1) + "\n", encoding="utf-8")
+        manifest = json.dumps({**STAMP, "files": written}, indent=1)
+        (stage / MANIFEST).write_text(manifest + "\n", encoding="utf-8")
         # The page goes first and comes last, so a folder that has one is complete.
         for old in [PAGE, *_earlier_files(folder)]:
             (folder / old).unlink(missing_ok=True)
@@ -58,8 +60,8 @@ def _files_in(folder: Path) -> list[str]:
 def _earlier_files(folder: Path) -> list[str]:
     """Return the files that the earlier report lists, if they lie where a report puts them."""
     try:
-        listed = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
-    except (FileNotFoundError, ValueError):
+        listed = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))["files"]
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
         return []
     present = (f"{own}/{name}" for own in _OWN_NAMES for name in _files_in(folder / own))
     return [name for name in present if isinstance(listed, list) and name in listed]

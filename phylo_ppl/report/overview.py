@@ -12,9 +12,7 @@ from phylo_ppl.inference.fits import summarize
 from phylo_ppl.models import Model
 from phylo_ppl.report.blocks import Block, Caution, Facts, Heading, Picture, Table, Text
 from phylo_ppl.report.run import Run
-from phylo_ppl.report.traces import draw_traces
-
-_MOST_TRACES = 16
+from phylo_ppl.report.traces import MOST_PANELS, draw_traces
 
 
 def inputs(run: Run) -> Iterator[Block]:
@@ -82,7 +80,7 @@ def diagnostics(run: Run) -> Iterator[Block]:
         "R-hat compares the chains, and should be at most 1.01. The effective sample size (ESS) "
         "is how many independent draws they are worth, and should be at least 400.",
     )
-    shown = dict(list(varying.items())[:_MOST_TRACES])
+    shown = dict(list(varying.items())[:MOST_PANELS])
     yield Picture(
         "traces",
         draw_traces(shown),

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from phylo_ppl.analyses import ancestral_states, stochastic_maps
+from phylo_ppl.analyses import ancestral_states, rate_matrix, stochastic_maps
 from phylo_ppl.data import Tree
 from phylo_ppl.inference.fits import scalar_draws
 from phylo_ppl.inference.problem import ModelFunction, Problem, chain_of
@@ -50,6 +50,11 @@ class Run:
     def states(self) -> xr.DataArray:
         """The result of `ancestral_states`."""
         return ancestral_states(self.model, self.idata, progress_bar=self.progress_bar)
+
+    @cached_property
+    def rate_matrices(self) -> xr.DataArray:
+        """The result of `rate_matrix`."""
+        return rate_matrix(self.model, self.idata)
 
     @cached_property
     def maps(self) -> StochasticMaps:

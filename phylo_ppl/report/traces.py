@@ -1,8 +1,9 @@
-"""A sheet of trace plots."""
+"""Sheets with a small chart for each parameter."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
@@ -11,12 +12,45 @@ from phylo_ppl.plots.colors import Palette
 from phylo_ppl.plots.inputs import plain_space
 from phylo_ppl.plots.text import FONT_SIZE, INK, PLAIN
 
+MOST_PANELS = 16
+
 _COLUMNS, _MOST_POINTS = 3, 500
+_POOLED = "#0072B2"
 _CELL_WIDTH, _CELL_HEIGHT = 3.1, 1.3
 
 
 def draw_traces(parameters: Mapping[str, np.ndarray]) -> Figure:
-    """Draw each parameter's chains beside its histogram, on a log scale if it spans decades."""
+    """Draw each parameter's chains beside its histogram."""
+
+    def draw(ax: Axes, values: np.ndarray) -> None:
+        kept = np.arange(0, values.shape[1], 1 + values.shape[1] // _MOST_POINTS)
+        colors = Palette.of(plain_space(list(map(str, range(len(values)))))).rgb
+        for chain, color in zip(values, colors, strict=True):
+            ax.plot(kept, chain[kept], color=color, linewidth=0.35, alpha=0.75)
+        ax.margins(x=0)
+
+    return _sheet(parameters, draw)
+
+
+def draw_by_tree(parameters: Mapping[str, np.ndarray], trees: Sequence[int]) -> Figure:
+    """Draw each tree's median and 95% interval over those of all, from axes (trees, draws)."""
+
+    def draw(ax: Axes, values: np.ndarray) -> None:
+        low, median, high = np.quantile(values, [0.025, 0.5, 0.975])
+        ax.axhspan(low, high, color=_POOLED, alpha=0.15, linewidth=0)
+        ax.axhline(median, color=_POOLED, linewidth=0.8)
+        low, median, high = np.quantile(values, [0.025, 0.5, 0.975], axis=1)
+        width = np.clip(50 / len(trees), 0.2, 1.0)
+        ax.vlines(trees, low, high, color="#8a8a8a", linewidth=width)
+        ax.plot(trees, median, "o", color=INK, markersize=3 * width, markeredgewidth=0)
+
+    return _sheet(parameters, draw)
+
+
+def _sheet(
+    parameters: Mapping[str, np.ndarray], draw: Callable[[Axes, np.ndarray], None]
+) -> Figure:
+    """Draw each parameter beside its histogram, on a log scale if it spans decades."""
     columns = min(_COLUMNS, len(parameters))
     rows = -(-len(parameters) // columns)
     size = np.array([columns * _CELL_WIDTH, rows * _CELL_HEIGHT])
@@ -29,11 +63,7 @@ def draw_traces(parameters: Mapping[str, np.ndarray]) -> Figure:
         low, high = np.quantile(draws, [0.05, 0.95])
         is_log = draws.min() > 0 and high > 30 * low
         values = np.log10(draws) if is_log else draws
-        kept = np.arange(0, draws.shape[1], 1 + draws.shape[1] // _MOST_POINTS)
-        colors = Palette.of(plain_space(list(map(str, range(len(draws)))))).rgb
-        for chain, color in zip(values, colors, strict=True):
-            ax.plot(kept, chain[kept], color=color, linewidth=0.35, alpha=0.75)
-        ax.margins(x=0)
+        draw(ax, values)
         ax.xaxis.set_major_locator(MaxNLocator(3, integer=True, steps=[1, 2, 5, 10]))
         ax.yaxis.set_major_locator(MaxNLocator(3, integer=bool(is_log), steps=[1, 2, 5, 10]))
         ax.yaxis.set_major_formatter(FuncFormatter(_power_of_ten if is_log else _number))

@@ -1,18 +1,27 @@
 """`write_report`: from a fit to a folder of results."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import xarray as xr
 
-from phylo_ppl.data import DataError
+from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.errors import check_count
-from phylo_ppl.inference import inputs_of, save
+from phylo_ppl.inference import Fits, TreeFits, inputs_of, save
 from phylo_ppl.inference.problem import ModelFunction
 from phylo_ppl.io.files import FilePath, write_text
 from phylo_ppl.plots.canvas import TreeOptions
-from phylo_ppl.report import checks, clocks, continuous, discrete, diversification, overview
+from phylo_ppl.report import (
+    checks,
+    clocks,
+    continuous,
+    discrete,
+    diversification,
+    overview,
+    tree_sample,
+)
 from phylo_ppl.report.blocks import Block, Caution, File
 from phylo_ppl.report.folder import FIT, PAGE, staging
 from phylo_ppl.report.page import Page
@@ -47,9 +56,10 @@ class WrittenReport(NamedTuple):
 
 def write_report(
     model: ModelFunction,
-    idata: xr.DataTree,
+    idata: xr.DataTree | TreeFits,
     folder: FilePath,
     *,
+    reference: Tree | None = None,
     title: str | None = None,
     origin: Mapping[str, str] | None = None,
     sections: Sequence[Section] = (),
@@ -67,10 +77,12 @@ def write_report(
     model : callable
         The model that was fitted. With one `PhyloCTMC` site, the report also has its rates,
         ancestral states and stochastic maps; with one continuous trait, its ancestral values.
-    idata : xarray.DataTree
-        The result of `fit`.
+    idata : xarray.DataTree or TreeFits
+        The result of `fit`, or of `fit_trees`.
     folder : str or path
         It is made if need be.
+    reference : Tree, optional
+        For a sample of trees, that on which clades are shown. By default their `mcc_tree`.
     title : str, optional
     origin : dict, optional
         Labelled facts about where the inputs came from.
@@ -90,11 +102,22 @@ def write_report(
         If the folder holds earlier results, and `overwrite` is false.
     """
     check_count("num_maps", num_maps, 0)
-    run = Run(model, idata, *inputs_of(idata), num_maps, progress_bar, tree_options, origin or {})
-    for_traits = FOR_DISCRETE_TRAITS if len(run.chain_sites) == 1 else (continuous.results,)
+    settings = num_maps, progress_bar, tree_options, origin or {}
+    own: Sequence[Any]
+    if isinstance(idata, TreeFits):
+        run: Any = tree_sample.pooled_run(model, idata, reference, *settings)
+        own = tree_sample.sections(run)
+    elif reference is not None:
+        raise DataError("reference= is for the result of fit_trees, and this fit is of one tree.")
+    else:
+        run = Run(model, idata, *inputs_of(idata), *settings)
+        for_traits = FOR_DISCRETE_TRAITS if len(run.chain_sites) == 1 else (continuous.results,)
+        own = *FOR_EVERY_MODEL, *for_traits
     with staging(folder, overwrite) as stage:
         page = Page(stage)
-        for section in (*FOR_EVERY_MODEL, *for_traits, *sections, _fit_file):
+        if "interrupted" in idata.attrs:
+            page.add(Caution("The run was interrupted, so it has fewer draws than were asked for."))
+        for section in (*own, *sections, partial(_fit_file, idata)):
             try:
                 for block in section(run):
                     page.add(block)
@@ -111,7 +134,8 @@ def write_report(
     return WrittenReport(Path(folder).expanduser() / PAGE, verdict, page.cautions)
 
 
-def _fit_file(run: Run) -> Iterable[Block]:
+def _fit_file(idata: xr.DataTree | Fits, run: Run) -> Iterable[Block]:
     maps = vars(run).get("maps")  # only if a section drew them
-    caption = f"The draws, the tree{', the maps' if maps else ''} and the data, for phylo_ppl.load."
-    yield File(FIT, lambda path: save(run.idata, path, maps=maps), caption)
+    more = "s" if isinstance(idata, Fits) else ", the maps" if maps else ""
+    caption = f"The draws, the tree{more} and the data, for phylo_ppl.load."
+    yield File(FIT, lambda path: save(idata, path, maps=maps), caption)

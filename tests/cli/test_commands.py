@@ -11,6 +11,8 @@ from matplotlib.image import imread
 import phylo_ppl as pp
 from phylo_ppl.cli import commands, main
 from phylo_ppl.cli.options import MATCHING, SAMPLER, TREE_FILE, as_flags
+from phylo_ppl.inference import sampling
+from phylo_ppl.report import WrittenReport
 
 NEWICK = "((('<i>A':1,'=B+1':1):1,('$C$':1,_D:1):1):1,(E:2,F:2):1):7;"
 SOCIAL, SOLITARY = "<script>x", r"=$\alone$"
@@ -19,6 +21,7 @@ TABLE = (
     f"_D,{SOLITARY},b\nE,{SOCIAL},c\nG,{SOCIAL},c\n"
 )
 READ = ["--columns", "habit", "--unmatched", "prune"]
+MODEL = ["--model", "mk", "--structure", "equal", "--prior", "rate=Exponential(rate=4)"]
 QUICK = ["--num-samples", "40", "--num-warmup", "40", "--num-chains", "2", "--seed", "3", "--quiet"]
 
 
@@ -33,9 +36,8 @@ def files(tmp_path_factory):
 @pytest.fixture(scope="module")
 def results(files, tmp_path_factory):
     out = tmp_path_factory.mktemp("results") / "new" / "folder"
-    model = ["--model", "mk", "--structure", "equal", "--prior", "rate=Exponential(rate=4)"]
     output = ["--out", str(out), "--num-maps", "20", "--clade", "<b>pair=$C$,_D"]
-    assert main(["fit", *files, *READ, *model, *QUICK, *output]) == 0
+    assert main(["fit", *files, *READ, *MODEL, *QUICK, *output]) == 0
     return out
 
 
@@ -132,12 +134,56 @@ def test_a_prior_is_a_distribution_of_plain_numbers(files, tmp_path, capsys, pri
     assert "cannot read" in capsys.readouterr().err
 
 
-def test_a_request_to_stop_leaves_no_file(files, results, tmp_path, monkeypatch):
+def test_a_request_to_stop_leaves_only_the_draws(files, results, tmp_path, monkeypatch):
     monkeypatch.setattr(commands, "fit", lambda *_, **__: pp.load(results / "fit.nc"))
     monkeypatch.setattr(pp.plots, "plot_rates", lambda _: signal.raise_signal(signal.SIGTERM))
     model = ["--model", "mk", "--structure", "equal"]
     assert main(["fit", *files, *READ, *model, "--out", str(tmp_path)]) == 130
-    assert not list(tmp_path.iterdir())
+    (rescued,) = tmp_path.iterdir()
+    assert pp.load(rescued).attrs["seed"] == 3
+
+
+def test_ctrl_c_while_sampling_keeps_the_draws_and_the_command_resumes(
+    files, results, tmp_path, monkeypatch, capsys
+):
+    def advance(running, until, *rest, advance=sampling.advance):
+        advance(running, until - 10, *rest)
+        signal.raise_signal(signal.SIGINT)
+
+    def report(model, idata, folder, **_):
+        return WrittenReport(pp.save(idata, folder / "fit.nc"), "", [])
+
+    output = ["--out", str(tmp_path), "--checkpoint", str(tmp_path / "progress")]
+    command = ["fit", *files, *READ, *MODEL, *QUICK, *output]
+    with monkeypatch.context() as patched:
+        patched.setattr(sampling, "advance", advance)
+        assert main(command) == 130
+    (rescued,) = tmp_path.glob("*.nc")
+    assert f"{rescued}. The same command goes on" in capsys.readouterr().err
+    whole = pp.load(results / "fit.nc").posterior["rate"]
+    np.testing.assert_array_equal(pp.load(rescued).posterior["rate"], whole[:, :30])
+    monkeypatch.setattr(commands, "write_report", report)
+    assert main(command) == 0
+    np.testing.assert_array_equal(pp.load(tmp_path / "fit.nc").posterior["rate"], whole)
+
+
+def test_a_file_of_trees_is_summarised_by_clade(files, results, tmp_path, capsys):
+    other = NEWICK.replace("=B+1", "@").replace("$C$", "=B+1").replace("@", "$C$")
+    (tmp_path / "trees.nwk").write_text("\n".join([other, NEWICK, NEWICK, other, NEWICK]))
+    inputs = [str(tmp_path / "trees.nwk"), files[1], "--burnin", "1"]
+    assert main(["check", inputs[0], *inputs[2:]]) == 0
+    assert "A sample of 4 trees" in capsys.readouterr().out
+    output = ["--out", str(tmp_path), "--num-maps", "20"]
+    assert main(["fit", *inputs, *READ, *MODEL, *QUICK, *output]) == 0
+    assert "trees (0, 1" in capsys.readouterr().out
+    fits = pp.load(tmp_path / "fit.nc")
+    assert [tree.num_tips for tree in fits.trees] == [5] * 4
+    states = pd.read_csv(tmp_path / "tables/ancestral_states.csv")
+    assert states["support"].value_counts().to_dict() == {1.0: 14, 0.75: 4}
+    assert pp.read_tree(tmp_path / "trees/reference.nex") == fits.trees[0]
+    page = BeautifulSoup((tmp_path / "report.html").read_text(encoding="utf-8"), "html.parser")
+    assert "could not be made" not in page.text
+    assert (tmp_path / "tables/changes_by_clade.csv").exists()
 
 
 def test_the_draws_survive_a_report_that_fails(files, results, tmp_path, monkeypatch, capsys):

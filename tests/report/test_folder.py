@@ -41,7 +41,7 @@ def test_overwriting_removes_the_earlier_report_and_nothing_else(tmp_path):
 def test_an_edited_list_of_files_removes_nothing_outside_the_report(tmp_path):
     write(tmp_path / "out", OLD)
     (tmp_path / "thesis.txt").write_text("mine")
-    (tmp_path / "out/files.json").write_text(json.dumps(["../thesis.txt"]))
+    (tmp_path / "out/files.json").write_text(json.dumps({"files": ["../thesis.txt"]}))
     write(tmp_path / "out", OLD, overwrite=True)
     assert (tmp_path / "thesis.txt").exists()
 

@@ -1,0 +1,232 @@
+"""The sections of a report on a sample of trees."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from phylo_ppl import plots
+from phylo_ppl.analyses import clade_changes, clade_states, clade_support, rate_matrix
+from phylo_ppl.analyses.clades import reference_for
+from phylo_ppl.analyses.tree_samples import draws_a_tree, each_tree
+from phylo_ppl.data import Tree
+from phylo_ppl.data.errors import count
+from phylo_ppl.inference import TreeFits, convergence_problems, convergence_table, inputs_of
+from phylo_ppl.inference.batches import tracing_once
+from phylo_ppl.inference.fits import summarize
+from phylo_ppl.inference.problem import ModelFunction
+from phylo_ppl.maps import write_annotated_tree
+from phylo_ppl.models.regression import PGLS
+from phylo_ppl.report import checks, continuous, discrete, overview
+from phylo_ppl.report.blocks import Block, Caution, Facts, File, Heading, Picture, Table, Text
+from phylo_ppl.report.run import Run
+from phylo_ppl.report.traces import MOST_PANELS, draw_by_tree
+
+_LEAST_LISTED = 0.5
+
+
+@dataclass(frozen=True, eq=False)
+class SampleRun(Run):
+    """A `Run` whose `tree` is the reference, and whose `idata` holds only the pooled posterior."""
+
+    fits: TreeFits = field(kw_only=True)
+
+    @cached_property
+    def states(self) -> xr.DataArray:
+        """The result of `clade_states`."""
+        return clade_states(self.model, self.fits, self.tree, progress_bar=self.progress_bar)
+
+    @cached_property
+    def rate_matrices(self) -> xr.DataArray:
+        """Some of each tree's `rate_matrix`, as one chain."""
+        analyse = partial(rate_matrix, self.model, num_draws=draws_a_tree(self.fits))
+        with tracing_once():
+            each = list(each_tree(analyse, self.fits, "rates", self.progress_bar))
+        flat = [one.stack(sample=["chain", "draw"], create_index=False) for one in each]
+        pooled = xr.concat(flat, "sample").drop_vars(["chain", "draw"]).rename(sample="draw")
+        return pooled.expand_dims("chain").transpose(*each[0].dims)
+
+
+def pooled_run(
+    model: ModelFunction, fits: TreeFits, reference: Tree | None, *rest: Any
+) -> SampleRun:
+    """Return the run of a sample. The `rest` are the fields of `Run` from `num_maps` on."""
+    pooled = xr.DataTree.from_dict({"/": xr.Dataset(attrs=fits.attrs), "posterior": fits.pooled})
+    data = inputs_of(next(iter(fits)))[1]
+    return SampleRun(model, pooled, reference_for(fits.trees, reference), data, *rest, fits=fits)
+
+
+def sections(run: SampleRun) -> tuple[Callable[[SampleRun], Iterable[Block]], ...]:
+    """Return the sections that suit a model."""
+    common = overview.inputs, _trees, overview.model_and_priors, _diagnostics, _estimates
+    own: tuple = (discrete.several_sites, _continuous)
+    if len(run.chain_sites) == 1:
+        own = discrete.rates, _ancestors, _changes, _adequacy
+    return *common, *own
+
+
+def _trees(run: SampleRun) -> Iterator[Block]:
+    yield Heading("The trees")
+    support = clade_support(run.fits.trees, run.tree)
+    clades = support.values[run.tree.num_tips :]
+    yield Text(
+        f"The model was fitted on each of {count(len(run.fits), 'tree')}. They all have the same "
+        "weight, however well they explain the data. Results for clades are shown on the "
+        f"reference tree above. Of its {count(len(clades), 'clade')}, {(clades == 1).sum():,} are "
+        f"in every tree, and {(clades < 0.5).sum():,} in under half. For any other analysis, take "
+        "one tree's fit from fit.nc."
+    )
+    yield Picture(
+        "support",
+        plots.plot_tree(
+            run.tree,
+            support,
+            label="Share of the trees",
+            limits=(0, 1),
+            cmap="inferno_r",
+            **run.tree_options,
+        ),
+        "How often each clade of the reference tree occurs, on the branch that leads to it.",
+    )
+    yield File(
+        "trees/reference.nex",
+        partial(write_annotated_tree, run.tree, annotations={"support": support}),
+        "The reference tree with the share of the trees that have each clade.",
+    )
+
+
+def _diagnostics(run: SampleRun) -> Iterator[Block]:
+    yield Heading("Diagnostics")
+    table, made = convergence_table(run.fits), run.fits.attrs
+    is_doubtful = table["problems"] != ""
+    yield from map(Caution, convergence_problems(run.fits) if is_doubtful.any() else [])
+    sizes = next(iter(run.fits))["posterior"].sizes
+    yield Facts(
+        {
+            "Converged": f"{(~is_doubtful).sum():,} of {count(len(table), 'tree')}",
+            "Sampler": made["sampler"],
+            "Chains": f"{sizes['chain']} of {sizes['draw']:,} draws a tree",
+            "Warm-up": f"{made['num_warmup']:,} draws a chain",
+            "Seed": run.seed,
+            "Time": f"{made['seconds']:.1f} s",
+        }
+    )
+    names = {"rhat": "largest R-hat", "ess": "smallest ESS"}
+    table = table.rename(columns=names).reset_index()
+    yield Table("diagnostics", table, "Each tree's convergence, in words.", file_only=True)
+    table = table.assign(is_doubtful=is_doubtful.values)
+    worst = table.sort_values(["is_doubtful", "largest R-hat"], ascending=False).iloc[:10, :4]
+    yield Table(
+        "least_converged",
+        worst.reset_index(drop=True),
+        "The trees whose chains agree least, counted from 0. R-hat compares a tree's own chains, "
+        "and the effective sample size (ESS) is how many independent draws they are worth.",
+    )
+
+
+def _estimates(run: SampleRun) -> Iterator[Block]:
+    yield Heading("Estimates")
+    yield Table(
+        "estimates",
+        run.fits.summary().reset_index(),
+        "Each parameter's posterior over all the trees, with its central 95% interval. “Between "
+        "trees” is the share of its variance that comes from the choice of tree. Rates are per "
+        "unit of branch length.",
+    )
+    by_tree = {
+        name: draws.reshape(-1, len(run.fits)).T
+        for name, draws in run.parameters.items()
+        if np.ptp(draws) > 0
+    }
+    if by_tree:
+        yield Picture(
+            "estimates_by_tree",
+            draw_by_tree(dict(list(by_tree.items())[:MOST_PANELS]), run.fits.labels),
+            "The median and the 95% interval on each tree. The blue line and band are those over "
+            "all the trees.",
+        )
+
+
+def _given_the_clade(blocks: Iterator[Block]) -> Iterator[Block]:
+    yield next(blocks)
+    yield Text(
+        "A node stands for the last common ancestor of its clade, in the trees that have that "
+        "clade. The table gives their share as “support”."
+    )
+    yield from blocks
+
+
+def _ancestors(run: SampleRun) -> Iterator[Block]:
+    return _given_the_clade(discrete.ancestors(run))
+
+
+def _continuous(run: SampleRun) -> Iterator[Block]:
+    if isinstance(run.model, PGLS):
+        yield from continuous.coefficients(run)
+    if continuous.has_ancestors(run):
+        is_discrete = "state" in run.states.dims
+        yield from _ancestors(run) if is_discrete else _given_the_clade(continuous.ancestors(run))
+
+
+def _changes(run: SampleRun) -> Iterator[Block]:
+    if not run.num_maps:
+        return
+    yield Heading("Where and how often the trait changed")
+    each = -(-run.num_maps // len(run.fits))
+    yield Text(f"These are summaries of {count(each, 'stochastic map')} on each tree.")
+    found = clade_changes(
+        run.model,
+        run.fits,
+        run.tree,
+        hidden="sum",
+        num_maps=each,
+        seed=run.seed,
+        progress_bar=run.progress_bar,
+    )
+    for suffix, chosen, about in discrete.shown_characters(found["changes"]):
+        yield from _changes_of_character(found.sel(chosen), suffix, about)
+
+
+def _changes_of_character(found: xr.Dataset, suffix: str, about: str) -> Iterator[Block]:
+    states = found["from_state"].values
+    pairs = np.argwhere(found["changes"].values.any((0, 1)))
+    kinds = {f"{states[a]} → {states[b]}": found.isel(from_state=a, to_state=b) for a, b in pairs}
+    if not kinds:
+        yield Text(f"{about}No map has a change.")
+        return
+    totals = summarize({name: kind["changes"].values for name, kind in kinds.items()}, "change")
+    yield Table(f"changes{suffix}", totals, f"{about}The number of changes on the whole tree.")
+    columns = ["node_name", "support", "stem_probability", "stem_changes", "crown_changes"]
+    tables = {
+        name: pd.DataFrame({c: kind[c].values for c in columns}) for name, kind in kinds.items()
+    }
+    table = pd.concat(tables, names=["change", "node"]).rename(columns={"node_name": "clade"})
+    table = table.reset_index("change").reset_index(drop=True)
+    caption = (
+        "The probability of a change on the branch that leads to a clade, and the mean numbers "
+        "there and within the clade, in the trees that have it."
+    )
+    yield Table(f"changes_by_clade{suffix}", table, about + caption, file_only=True)
+    probable = table[table["stem_probability"] >= _LEAST_LISTED].iloc[:, :4]
+    if probable.empty:
+        yield Text(f"{about}No clade's stem has a given change with a probability of 0.5 or more.")
+        return
+    yield Table(
+        f"probable_changes{suffix}",
+        probable.sort_values("stem_probability", ascending=False, kind="stable", ignore_index=True),
+        f"{about}The clades on whose stem a change more probably happened than not, if the clade "
+        "exists. “Support” is the share of the trees in which it does.",
+    )
+
+
+def _adequacy(run: SampleRun) -> Iterator[Block]:
+    label, tree = run.fits.labels[0], run.fits.trees[0]
+    one = Run(run.model, run.fits[label], tree, run.data, 0, run.progress_bar, {})
+    blocks = checks.adequacy(one)
+    yield next(blocks)
+    yield Text(f"These checks are of tree {label} alone.")
+    yield from blocks
