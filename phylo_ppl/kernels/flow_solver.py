@@ -12,7 +12,8 @@ solver, and each step records it, and its inverse, as polynomials.
 Diffrax takes half a second to import, so this module is imported on first use.
 """
 
-from functools import partial
+from collections.abc import Callable, Iterable
+from functools import partial, reduce
 from typing import Any, ClassVar, NamedTuple
 
 import diffrax
@@ -73,45 +74,118 @@ class Step(NamedTuple):
     """S at the end of the step."""
 
 
-def _mix(weights: Any, slopes: Array) -> Array:
-    return (weights[:, None, None, None] * slopes).sum(0)
+def _total(terms: Iterable[Array]) -> Array:
+    """Add term by term. A long `sum` is a library call, with which no loop is native."""
+    return reduce(jnp.add, terms)
+
+
+def _mix(weights: Any, stages: Array) -> Array:
+    return _total(weights[index] * stages[index] for index in range(len(stages)))
+
+
+def _times(matrix: Array, columns: Array) -> Array:
+    return _mix(matrix.T[:, :, None, None], columns)
+
+
+def _parts(state: Array) -> list[Array]:
+    """The state has axes (states, columns, points): S, its integral, G, and G^-1 transposed."""
+    return jnp.split(state, [1, 2, 2 + len(state)], axis=1)
+
+
+def _births_and_diagonal(survival: Array, rates: Rates) -> tuple[Array, Array]:
+    births = rates.speciation[:, None, None] * survival
+    return births, (rates.speciation - rates.extinction)[:, None, None] - 2 * births
 
 
 def _slopes(state: Array, rates: Rates) -> Array:
-    """The state has axes (states, columns, points): S, its integral, G, and G^-1 transposed."""
-    size = len(state)
-    survival, _, forward, backward = jnp.split(state, [1, 2, 2 + size], axis=1)
-    births = rates.speciation[:, None, None] * survival
-    own = (rates.speciation - rates.extinction)[:, None, None] - 2 * births
-
-    def times(matrix: Array, columns: Array) -> Array:
-        return (matrix[:, :, None, None] * columns).sum(1)
-
+    survival, _, forward, backward = _parts(state)
+    births, own = _births_and_diagonal(survival, rates)
     slopes = [
-        (own + births) * survival + times(rates.generator, survival),
+        (own + births) * survival + _times(rates.generator, survival),
         births,
-        own * forward + times(rates.visible_generator, forward),
-        -own * backward - times(rates.visible_generator.T, backward),
+        own * forward + _times(rates.visible_generator, forward),
+        -own * backward - _times(rates.visible_generator.T, backward),
     ]
     return jnp.concatenate(slopes, axis=1)
 
 
-def _advance(rates: Rates, start: Array, end: Array, before: Step) -> tuple[Step, Array]:
+def _slope_cotangents(state: Array, rates: Rates, cotangent: Array) -> tuple[Array, Array]:
+    """Pull back through `_slopes`, to the state and, point by point, to the first four rates."""
+    survival, _, forward, backward = _parts(state)
+    of_survival, _, of_forward, of_backward = _parts(cotangent)
+    own = _births_and_diagonal(survival, rates)[1]
+    of_visible = _total(
+        of_forward[:, None, n] * forward[:, n] - backward[:, None, n] * of_backward[:, n]
+        for n in range(len(state))
+    )
+    of_own = (of_forward * forward - of_backward * backward).sum(1, keepdims=True)
+    through_own = -2 * rates.speciation[:, None, None] * of_own
+    of_state = [
+        own * of_survival + _times(rates.generator.T, of_survival) + through_own,
+        jnp.zeros_like(survival),
+        own * of_forward + _times(rates.visible_generator.T, of_forward),
+        -own * of_backward - _times(rates.visible_generator, of_backward),
+    ]
+    of_net = of_survival * survival + of_own
+    of_generator = of_survival * survival[:, 0]
+    of_rates = [of_net - (of_net + of_own) * survival, -of_net, of_generator, of_visible]
+    return jnp.concatenate(of_state, axis=1), jnp.concatenate(of_rates, axis=1)
+
+
+def _stages(first: Array, rates: Rates, lengths: Array) -> tuple[tuple[Array, Array], tuple]:
+    """Return the change of the state over each length and its error, and the residuals."""
+
+    def stage(slopes: Array, row: Any) -> tuple[Array, Array]:
+        index, weights = row
+        state = first + _mix(weights, slopes)
+        return write(slopes, index, _slopes(state, rates) * lengths), state
+
+    empty = jnp.zeros((len(_STAGES), *first.shape[:2], _NUM_TERMS))
+    slopes, states = lax.scan(stage, empty, (np.arange(len(_STAGES)), _STAGES))
+    return (_mix(_TABLEAU.b_sol, slopes), _mix(_TABLEAU.b_error, slopes)), (states, rates, lengths)
+
+
+def _stage_cotangents(saved: tuple, cotangents: tuple[Array, Array]) -> tuple:
+    """Go back over the stages. Automatic differentiation takes several times as long."""
+    states, rates, lengths = saved
+
+    def stage(carry: tuple[Array, ...], row: Any) -> tuple[tuple[Array, ...], None]:
+        (of_states, of_rates, later), (index, weights, share, state) = carry, row
+        of_slopes = (share * cotangents[0] + later) * lengths
+        of_state, added = _slope_cotangents(state, rates, of_slopes)
+        of_states = write(of_states, index, of_state)
+        # Mixed for the next stage here, since XLA would otherwise repeat it for each use.
+        return (of_states, of_rates + added, _mix(weights, of_states)), None
+
+    zeros = jnp.zeros_like(states)
+    # Each stage feeds those after it, and the first state feeds them all.
+    weights = np.c_[np.ones(len(_STAGES)), _STAGES[:, :-1]].T
+    rows = np.arange(len(_STAGES)), weights, _TABLEAU.b_sol, states
+    _, of_rates, of_first = lax.scan(stage, (zeros, zeros[0], zeros[0]), rows, reverse=True)[0]
+    speciation, extinction, *generators = _parts(of_rates.sum(-1))
+    unused = jnp.zeros_like(rates.sampling_fraction)
+    by_rate = Rates._make([speciation[:, 0], extinction[:, 0], *generators, unused])
+    return of_first.sum(-1, keepdims=True), by_rate, None
+
+
+def _change_and_error(first: Array, rates: Rates, lengths: Array) -> tuple[Array, Array]:
+    return _stages(first, rates, lengths)[0]
+
+
+_reversible_change = jax.custom_vjp(_change_and_error)
+_reversible_change.defvjp(_stages, _stage_cotangents)
+
+
+def _advance(
+    rates: Rates, start: Array, end: Array, before: Step, integrate: Callable = _change_and_error
+) -> tuple[Step, Array]:
     """Make one step of Dormand and Prince's method of order 8; return it and its errors."""
     partition = jnp.floor(start).astype(int)
     rates = jax.tree.map(lambda array: read(array, partition), rates)
     survival = jnp.where(start == partition, rates.sampling_fraction, before.survival)
     size = len(survival)
     first = jnp.c_[survival, np.zeros(size), np.eye(size), np.eye(size)][..., None]
-
-    def stage(slopes: Array, row: Any) -> tuple[Array, None]:
-        index, weights = row
-        return write(slopes, index, _slopes(first + _mix(weights, slopes), rates) * lengths), None
-
-    lengths = (end - start) * _POINTS
-    empty = jnp.zeros((len(_STAGES), *first.shape[:2], _NUM_TERMS))
-    slopes = lax.scan(stage, empty, (np.arange(len(_STAGES)), _STAGES))[0]
-    change, error = _mix(_TABLEAU.b_sol, slopes), _mix(_TABLEAU.b_error, slopes)
+    change, error = integrate(first, rates, (end - start) * _POINTS)
     state = first + change
 
     coefficients = (_TO_COEFFICIENTS[:, None, None] * change).sum(-1)
@@ -236,7 +310,8 @@ def _rate_cotangents(rates: Rates, solution: Solution, cotangents: Step) -> Rate
 
         def used(rates: Rates, survival: Array) -> tuple[Array, ...]:
             before = start._replace(survival=survival, direction=direction)
-            return _differentiable(_advance(rates, begin, read(solution.ends, index), before)[0])
+            end = read(solution.ends, index)
+            return _differentiable(_advance(rates, begin, end, before, _reversible_change)[0])
 
         *own, at_end = (read(array, index) for array in _differentiable(cotangents))
         pull_back = jax.vjp(used, rates, read(solution.steps.survival, previous))[1]
