@@ -14,7 +14,6 @@ from numpyro.infer.hmc_util import HMCAdaptState, build_adaptation_schedule
 from phylo_ppl.inference.kernel import State
 
 _MOST_EVALUATIONS = 300
-_REACH = 12.0
 _NUDGE = 1e-4
 _FLATTEST = 0.1
 _WORTH_IN_DRAWS = 100
@@ -35,8 +34,7 @@ def near_mode(
         return (value, gradient) if is_finite else (ceiling, np.zeros_like(first))
 
     options = {"maxfun": _MOST_EVALUATIONS, "maxcor": 30, "ftol": 0, "gtol": 0.05}
-    bounds = np.c_[first - _REACH, first + _REACH]
-    top = minimize(potential, first, jac=True, method="L-BFGS-B", bounds=bounds, options=options)
+    top = minimize(potential, first, jac=True, method="L-BFGS-B", options=options)
     rows = np.array([potential(top.x + step)[1] - top.jac for step in _NUDGE * np.eye(len(first))])
     curvatures, axes = np.linalg.eigh((rows + rows.T) / (2 * _NUDGE))
     spread = axes / np.sqrt(np.maximum(abs(curvatures), _FLATTEST))

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from numpyro.distributions import biject_to, constraints, transforms
+from numpyro.distributions import constraints, transforms
 
 from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.arrays import Array, is_traced
+from phylo_ppl.distributions.scales import OnOwnScale
 from phylo_ppl.inference.labels import label_axes
 from phylo_ppl.models.priors import Model
 
@@ -52,44 +53,6 @@ SIGMA2 = ScaledDefault(
 )
 
 
-class _RealsThrough(constraints.Constraint):
-    """All real numbers, which samplers and optimizers reach through a linear map."""
-
-    def __init__(self, transform: transforms.Transform) -> None:
-        self.transform = transform
-
-    @property
-    def event_dim(self) -> int:
-        return self.transform.codomain.event_dim
-
-    def __call__(self, value: Array) -> Array:
-        return self.transform.codomain(value)
-
-    def feasible_like(self, prototype: Array) -> Array:
-        return jnp.zeros_like(prototype)
-
-    def tree_flatten(self) -> tuple:
-        return (self.transform,), (("transform",), {})
-
-
-biject_to.register(_RealsThrough, lambda constraint: constraint.transform)
-
-
-class _InOwnUnits(dist.Independent):
-    """The same prior, explored in the units of the data, so that grams do as well as tonnes."""
-
-    pytree_data_fields = ("transform",)
-
-    def __init__(self, prior: dist.Distribution, transform: transforms.Transform) -> None:
-        self.transform = transform
-        super().__init__(prior, 0)
-
-    @property
-    def support(self) -> constraints.Constraint:
-        missing = self.event_dim - self.transform.codomain.event_dim
-        return _RealsThrough(transforms.IndependentTransform(self.transform, missing))
-
-
 type ScaledSampler = Callable[..., Array]
 """``sample(site, scale, **axes)`` draws a site from its prior, with one value for each label."""
 
@@ -117,7 +80,7 @@ class TraitModel(Model):
             label_axes(site, **axes)
             shape = tuple(map(len, axes.values()))
             prior = self._scaled_prior(site, tree, scale, shape)
-            infer = {"starts_near_zero": isinstance(prior, _InOwnUnits)}
+            infer = {"starts_near_zero": isinstance(prior, OnOwnScale)}
             return numpyro.sample(site, prior, infer=infer)
 
         self.body(tree, data, sample)
@@ -145,5 +108,6 @@ class TraitModel(Model):
         prior = prior if prior.event_shape else prior.expand(shape).to_event()
         if support is not constraints.real:
             return prior
+        # In the units of the data, grams do as well as tonnes.
         guess = scale.guess or transforms.AffineTransform(scale.centre, scale.spread)
-        return _InOwnUnits(prior, guess)
+        return OnOwnScale(prior, guess)

@@ -14,7 +14,9 @@ from phylo_ppl.data.arrays import Array
 from phylo_ppl.data.errors import check_choice, check_count, list_some
 from phylo_ppl.distributions import SSE, rates
 from phylo_ppl.distributions.birth_death_checks import check_living
-from phylo_ppl.distributions.sse import MAX_STEPS
+from phylo_ppl.distributions.regimes import clade_regimes
+from phylo_ppl.distributions.scales import on_root_scale
+from phylo_ppl.distributions.sse import MAX_STEPS, Clades
 from phylo_ppl.inference.symmetry import Relabelling, Values
 from phylo_ppl.models.birth_death import DIVERSIFICATION
 from phylo_ppl.models.continuous import describe_call
@@ -39,6 +41,7 @@ class SSEModel(ExchangeableModel):
     """A model that keeps the options which its rivals must share."""
 
     options: Mapping[str, Any] = field(kw_only=True)
+    target_accept_prob: float | None = field(default=0.8, kw_only=True)
 
 
 def bisse(*, varying: str | Sequence[str] = _BOTH, **options: Any) -> Model:
@@ -140,8 +143,13 @@ def _model(
             )
         states = shared_states(data)
         index = structure_index(structure, states)
-        speciation, extinction = (diversification(site, states, sample) for site in _BOTH)
-        free = sample("rate", **by_clade("rate"), transition=transition_names(index, states))
+        tips = data.tips(tree)
+        units = _units(tree, tips, spans, index, [site for site in _ALL if by_clade(site)])
+        for site in _BOTH:
+            units[site] = units[site][(..., *[None] * ((classes > 1) + (site in by_state)))]
+        with on_root_scale(units):
+            speciation, extinction = (diversification(site, states, sample) for site in _BOTH)
+            free = sample("rate", **by_clade("rate"), transition=transition_names(index, states))
         matrix = rates.from_index(free, index)
         if classes > 1:
             matrix = rates.hidden(jnp.stack([matrix] * classes, -3), sample("switch_rate"))
@@ -157,7 +165,7 @@ def _model(
             classes=names,
             max_steps=max_steps,
         )
-        numpyro.sample("trait", law, obs=data.tips(tree))
+        numpyro.sample("trait", law, obs=tips)
 
     def sorter(data: Characters) -> Relabelling | None:
         tells_apart = not isinstance(root, str) and np.shape(root)[-1] > data.num_states
@@ -174,6 +182,26 @@ def _model(
     }
     shared |= {"structure": structure, "root": root, "condition": condition, "max_steps": max_steps}
     return SSEModel(title, body, defaults, dict(priors or {}), sorter=sorter, options=shared)
+
+
+def _units(
+    tree: Tree, tips: Array, clades: Clades, index: np.ndarray, split: Sequence[str]
+) -> dict[str, Array]:
+    """Return roughly the smallest value of each rate that the data can tell from 0.
+
+    That is one change in all the time spent in a state. Extinction is unseen, so it must also
+    stand out from the error of speciation.
+    """
+    is_member = clade_regimes(tree, clades) == np.arange(len(clades) + 1)[:, None]
+    lengths = is_member[:, :-1] @ tree.branch_lengths[:-1] + tree.length / tree.num_nodes
+    counts = is_member[:, : tree.num_tips] @ tips + 0.5
+    uses = (index[..., None] == np.arange(1, index.max() + 1)).sum(1)
+    times = (lengths / counts.sum(1))[:, None] * counts @ uses
+    units = {"rate": 1 / (times if "rate" in split else times.sum(0))}
+    for site in _BOTH:
+        axis = 1 if site in split else None
+        units[site] = (counts.sum(axis) / 2) ** 0.5 / lengths[:, None].sum(axis)
+    return units
 
 
 def _sort_by_speciation(has_states: bool, has_clades: list[bool]) -> Relabelling:

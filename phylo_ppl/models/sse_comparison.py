@@ -1,6 +1,7 @@
 """Whether a trait drives diversification, judged against nulls in which something else does."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -12,6 +13,7 @@ from phylo_ppl.models.priors import Model
 from phylo_ppl.models.sse import bisse, character_independent, hisse
 
 _CLEAR_GAP = 4.0
+_FEWEST_STARTS_WITH_CLASSES = 60
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -91,13 +93,26 @@ def compare_diversification(
     hidden : bool
         Whether to add HiSSE and the null that matches it.
     num_starts, seed, progress_bar
-        As for `maximum_likelihood`.
+        As for `maximum_likelihood`. By default a model with hidden classes gets at least 60 starts.
     **options
         For every model: `sampling_fraction` and the others of `models.bisse`.
     """
-    search: Any = {"num_starts": num_starts, "seed": seed, "progress_bar": progress_bar}
+    if not isinstance(trait, Characters):
+        raise TypeError(f"trait must be Characters, not {type(trait).__name__}.")
+
+    def best(model: Model) -> MaximumLikelihood:
+        search = partial(
+            maximum_likelihood, model, tree, trait, seed=seed, progress_bar=progress_bar
+        )
+        found = search(num_starts=num_starts)
+        # Most starts can agree on a low maximum, and a null left there would favour the trait.
+        is_hasty = num_starts is None and found.num_starts < _FEWEST_STARTS_WITH_CLASSES
+        if is_hasty and "switch_rate" in model.defaults:
+            return search(num_starts=_FEWEST_STARTS_WITH_CLASSES)
+        return found
+
     candidates = diversification_candidates(trait.num_states, hidden=hidden, **options)
-    fits = {n: maximum_likelihood(model, tree, trait, **search) for n, model in candidates.items()}
+    fits = {name: best(model) for name, model in candidates.items()}
     table = aic_table(fits)
     table.insert(0, "trait_matters", table.index.str.endswith("SSE"))
     return DiversificationComparison(fits, table)

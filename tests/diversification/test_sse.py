@@ -132,6 +132,13 @@ def test_tips_are_sampled_in_proportion_to_the_joint_density():
     assert stats.chisquare(counts, 4000 * weights / weights.sum()).pvalue > 0.001
 
 
+def test_a_tip_is_predicted_from_the_tree_and_the_other_tips():
+    law = pp.SSE(TREE, *RATES[:3], sampling_fraction=RATES[3])
+    without = [law.log_prob(np.maximum(TIPS, row[:, None])) for row in np.eye(7)]
+    expected = np.where(TIPS.all(1), np.nan, law.log_prob(TIPS) - np.array(without))
+    np.testing.assert_allclose(law.tip_log_densities(TIPS), expected, atol=1e-10)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

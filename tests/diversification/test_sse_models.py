@@ -1,13 +1,20 @@
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 import pandas as pd
 import pytest
 from numpyro import handlers
+from numpyro.distributions import biject_to
 from numpyro.infer.hmc import HMCState
 from numpyro.infer.hmc_util import HMCAdaptState
 
 import phylo_ppl as pp
 from phylo_ppl.inference.kernel import State
 from phylo_ppl.inference.laplace import near_mode
+from phylo_ppl.models import sse_comparison
 from phylo_ppl.models.sse_comparison import DiversificationComparison
 
 TREE = pp.Tree.from_newick("(((A:1,B:1):1,C:2):1,D:3);")
@@ -19,13 +26,48 @@ def law_at(model, **values):
     return handlers.trace(handlers.substitute(model, values)).get_trace(TREE, TRAIT)["trait"]["fn"]
 
 
-def test_the_maximum_matches_diversitree(data_dir):
-    options = {"sampling_fraction": [0.7, 0.5], "root": "fitzjohn"}
-    best = pp.maximum_likelihood(pp.models.bisse(**options), *pp.datasets.primates(), num_starts=4)
-    assert best.log_likelihood == pytest.approx(-710.8951963, abs=1e-4)
-    np.testing.assert_allclose(best["speciation"], [0.255087, 0.240908], atol=2e-3)
-    np.testing.assert_allclose(best["extinction"], [0.114445, 0.202886], atol=2e-3)
-    np.testing.assert_allclose(best["rate"], [0, 0.008885], atol=2e-4)
+@pytest.mark.parametrize(
+    ("root", "condition", "expected"),
+    [  # diversitree 0.10-1: the log-likelihood, speciation, extinction and the rate of 1 -> 0.
+        ("fitzjohn", "survival", (-710.8951963, [0.25509, 0.24091], [0.11445, 0.20289], 0.00888)),
+        ("flat", None, (-715.8436136, [0.25386, 0.21032], [0.11198, 0.1596], 0.01074)),
+    ],
+)
+def test_the_maximum_matches_diversitree(data_dir, root, condition, expected):
+    model = pp.models.bisse(sampling_fraction=[0.7, 0.5], root=root, condition=condition)
+    best = pp.maximum_likelihood(model, *pp.datasets.primates(), num_starts=4)
+    assert best.log_likelihood == pytest.approx(expected[0], abs=1e-4)
+    np.testing.assert_allclose([best["speciation"], best["extinction"]], expected[1:3], atol=2e-3)
+    np.testing.assert_allclose(best["rate"], [0, expected[3]], atol=2e-4)
+
+
+def test_the_root_scale_keeps_the_prior_and_its_bounds():
+    priors = {"rate": dist.Exponential(3.0), "extinction": dist.Uniform(0.0, 2.0)}
+    model = pp.models.hisse(clades={"AB": ["A", "B"]}, priors=priors)
+    values = {"speciation": np.ones((2, 2, 2)), "extinction": np.ones((2, 2, 2))}
+    values |= {"rate": np.ones((2, 2)), "switch_rate": 1.0}
+
+    @jax.jit
+    def densities(z):
+        trace = handlers.trace(handlers.substitute(model, values)).get_trace(TREE, TRAIT)
+        rate, extinction = (biject_to(trace[site]["fn"].support) for site in priors)
+        logs = trace["rate"]["fn"].log_prob(rate(z)) + rate.log_abs_det_jacobian(z, rate(z))
+        slopes = jax.grad(lambda z: rate(z).sum())(z)
+        return logs, rate(z), slopes, extinction(jnp.full((2, 2, 2), 30.0))
+
+    logs, rates, slopes, highest = densities(np.array([[-20, 0.5], [2, 9.0]]))
+    assert logs == pytest.approx(np.sum(np.log(3 * slopes) - 3 * rates))
+    np.testing.assert_allclose(highest, 2)
+
+
+def test_a_null_is_not_left_where_its_first_starts_agree(monkeypatch):
+    def search(model, tree, trait, *, num_starts, **_):
+        return SimpleNamespace(num_starts=num_starts or 10)
+
+    monkeypatch.setattr(sse_comparison, "maximum_likelihood", search)
+    monkeypatch.setattr(sse_comparison, "aic_table", lambda fits: pd.DataFrame(index=list(fits)))
+    fits = pp.compare_diversification(TREE, TRAIT).fits
+    assert [found.num_starts for found in fits.values()] == [10, 10, 60]
 
 
 def test_the_null_ties_diversification_to_the_class_alone():

@@ -18,6 +18,7 @@ from numpyro.ops.provenance import eval_provenance
 
 from phylo_ppl.data import DataError
 from phylo_ppl.data.arrays import is_traced
+from phylo_ppl.distributions.scales import OnRootScale
 from phylo_ppl.inference.compilation import Program
 from phylo_ppl.inference.labels import site_axes
 from phylo_ppl.inference.likelihood import (
@@ -83,7 +84,7 @@ class Surface:
             for name, site in trace.items():
                 _check_site(problem, trace, site)
                 if is_latent(site):
-                    transform = biject_to(site["fn"].support)
+                    transform = _transform(site)
                     shapes[name] = transform.inverse_shape(np.shape(site["value"]))
                     kinds += [_kind(transform)] * math.prod(shapes[name])
             sites = likelihood_sites(trace, likelihood)
@@ -108,7 +109,7 @@ class Surface:
         def constrain(site: Site) -> Array | None:
             if site["type"] != "sample" or site["name"] not in free:
                 return None
-            return biject_to(site["fn"].support)(free[site["name"]])
+            return _transform(site)(free[site["name"]])
 
         model = handlers.substitute(self.problem.bind(arrays), substitute_fn=constrain)
         return handlers.trace(model).get_trace()
@@ -123,7 +124,7 @@ class Surface:
             if isinstance(unwrap(site["fn"])[0], ImproperUniform):
                 total -= jnp.sum(part**2) / 2
             else:
-                jacobian = biject_to(site["fn"].support).log_abs_det_jacobian(part, site["value"])
+                jacobian = _transform(site).log_abs_det_jacobian(part, site["value"])
                 total += log_density(site) + jnp.sum(jacobian)
         return total
 
@@ -189,6 +190,12 @@ def _compile(program: Program) -> tuple[Callable, Callable]:
         return Point(values, log_prior, gradient, count)
 
     return jax.jit(likelihood), jax.jit(point)
+
+
+def _transform(site: Site) -> transforms.Transform:
+    """The root scale serves samplers; a `Chart` has its own way to reach a rate of 0."""
+    prior = site["fn"]
+    return biject_to((prior.base_dist if isinstance(prior, OnRootScale) else prior).support)
 
 
 def _kind(transform: transforms.Transform) -> Kind:
