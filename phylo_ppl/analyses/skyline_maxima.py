@@ -37,6 +37,8 @@ class SkylineFit:
     log_likelihood : float
     profile : pandas.DataFrame
         The best `log_likelihood` for every combination of ages that was tried.
+    grid : ndarray
+        The ages that were tried, between 0 and the root's.
     converged : bool
         False if the likelihood still rose, as it may along a ridge towards infinite rates.
     """
@@ -46,6 +48,7 @@ class SkylineFit:
     shift_ages: np.ndarray
     log_likelihood: float
     profile: pd.DataFrame
+    grid: np.ndarray
     converged: bool
 
     @property
@@ -54,7 +57,14 @@ class SkylineFit:
         return 2 * (2 + 3 * len(self.shift_ages)) - 2 * self.log_likelihood
 
     def support(self, log_units: float = _SUPPORT) -> np.ndarray:
-        """Return each shift's lowest and highest age within some log units of the best."""
+        """Return, for each shift, the ages of the grid that enclose all those near the best.
+
+        So the range is never narrower than the grid can tell.
+        """
+        inside = np.searchsorted(self.grid, self._ages_within(log_units))
+        return self.grid[inside + np.array([-1, 1])]
+
+    def _ages_within(self, log_units: float) -> np.ndarray:
         close = self.profile[self.profile["log_likelihood"] >= self.log_likelihood - log_units]
         ages = close.drop(columns="log_likelihood").to_numpy()
         return np.c_[ages.min(0), ages.max(0)]
@@ -72,10 +82,11 @@ class SkylineFit:
             self.table().reset_index().to_string(index=False, float_format="{:.4g}".format),
         ]
         for age, (low, high), (first, last) in zip(
-            self.shift_ages, self.support(), self.support(_TIE), strict=True
+            self.shift_ages, self.support(), self._ages_within(_TIE), strict=True
         ):
             tie = f"; not identified between {first:.4g} and {last:.4g}" if first < last else ""
-            lines.append(f"shift at {age:.4g}: {low:.4g} to {high:.4g} within 2 log units{tie}")
+            span = f"within 2 log units only between {low:.4g} and {high:.4g}"
+            lines.append(f"shift at {age:.4g}: {span}{tie}")
         return "\n".join(lines)
 
 
@@ -250,7 +261,7 @@ class _Search:
         found = maxima(_padded(tree, root), self.ages / root, fraction, conditioned)
         roots, logs, converged = map(np.asarray, found)
         logs = logs - max(tree.splits.sum() - 1, 0) * math.log(root)
-        numbers = np.sum(self.ages < root, axis=1)
+        numbers, grid = np.sum(self.ages < root, axis=1), np.unique(np.append(self.ages, [0, root]))
 
         def best(number: int) -> SkylineFit:
             rows = np.flatnonzero(numbers == number)
@@ -259,8 +270,8 @@ class _Search:
             columns = {f"shift_{n + 1}": self.ages[rows, n] for n in range(number)}
             profile = pd.DataFrame(columns | {"log_likelihood": logs[rows]})
             speciation, extinction = np.round(roots[row, :, : number + 1] ** 2, 12) / root
-            ages, value = self.ages[row, :number], float(logs[row])
-            return SkylineFit(speciation, extinction, ages, value, profile, bool(converged[row]))
+            estimates = speciation, extinction, self.ages[row, :number], float(logs[row])
+            return SkylineFit(*estimates, profile, grid, bool(converged[row]))
 
         return [best(number) for number in np.unique(numbers)[-2:]]
 

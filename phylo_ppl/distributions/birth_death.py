@@ -152,15 +152,20 @@ class BirthDeath(Distribution):
     @property
     def has_one_cutoff(self) -> bool:
         """Whether the tree shows every split above one age, and none below it."""
-        ages = self.cutoff_age
-        return self.richness is None or (ages is not None and (is_traced(ages) or not np.ptp(ages)))
+        ages, tree = self.cutoff_age, self.tree
+        if ages is None:
+            return self.richness is None
+        if is_traced(ages, tree.parent, tree.branch_lengths):
+            return True
+        youngest = tree.branching_times.min() + ROUNDING * tree.height
+        return bool(np.ptp(ages) == 0 and ages[0] <= youngest)
 
     def youngest_node_age(self) -> Array:
         """Return the age below which the tree shows no nodes: 0, or the one `cutoff_age`."""
         if not self.has_one_cutoff:
             raise DataError(
                 "Branching times can be drawn for a higher-level tree only if all its tips share "
-                "one cutoff_age."
+                "one cutoff_age, and no node is younger."
             )
         return 0.0 if self.cutoff_age is None else self.cutoff_age[0]
 

@@ -19,10 +19,13 @@ from phylo_ppl.distributions.skyline_shifts import SkylineShifts, is_used
 from phylo_ppl.inference.moves import Move, Visit, metropolis, move_for
 from phylo_ppl.inference.problem import Trace, unwrap
 from phylo_ppl.inference.target import Target
+from phylo_ppl.kernels.skyline import log_births
 
 _ROUNDS = 12
 # The sd by which a new interval's log rates differ from its neighbour's, one row drawn at random.
-_SPREADS = np.array([[0.15, 0.3], [0.5, 1.0], [1.0, 2.5]])
+_SPREADS = np.array([[0.04, 0.3], [0.08, 1.0], [0.25, 1.5], [0.15, 0.3], [0.5, 1.0], [1.0, 2.5]])
+# In these rows speciation follows extinction, since a tree fixes their difference best.
+_KEEPS_NET_RATE = np.arange(len(_SPREADS)) < 3
 
 type Proposal = tuple[Array, Array]
 """New intervals, and the log of the Hastings ratio with its Jacobian."""
@@ -41,14 +44,46 @@ def _change_rates(intervals: Array, uniforms: Array, normals: Array) -> Proposal
     return intervals.at[row, 1:].add(changes[kind]), log_factor * (1 + (kind == 2))
 
 
+def _trade(prior: SkylineShifts, intervals: Array, uniforms: Array, normals: Array) -> Proposal:
+    """Slide a shift and scale speciation beyond it, while the interval before makes up for both.
+
+    The net rates beyond the shift stay, and so does the density of every node there (Louca &
+    Pennell 2020). Only that one interval's nodes resist, and it may have none.
+    """
+    count = is_used(intervals).sum() - 1
+    row, log_factor = _pick(uniforms[0], count), normals[0] * 0.05 ** uniforms[1]
+    slide = normals[1] * prior.oldest * 0.1 * 0.01 ** uniforms[2]
+    (start, end), births, deaths = intervals[row + np.arange(2)].T
+    spans, (own, beyond) = end - start + jnp.array([0, slide]), births - deaths
+    growths = own * spans[0] + jnp.array([0, beyond * slide - log_factor])
+    # The means of exp(R) over the interval as it was, as it will be, and over the slide.
+    means = jnp.exp(log_births(jnp, 1.0, jnp.append(growths, beyond * slide), 1.0))
+    gained = jnp.exp(growths[0]) * births[1] * slide * means[2]
+    speciation = (births[0] * spans[0] * means[0] + gained) / (spans[1] * means[1])
+    added = intervals[:, 1] * jnp.expm1(log_factor) * (np.arange(len(intervals)) > row)
+    intervals = intervals.at[:, 1:].add(added[:, None]).at[row + 1, 0].add(slide)
+    intervals = intervals.at[row, 1:].set(speciation - jnp.array([0, growths[1] / spans[1]]))
+    jacobian = (
+        jnp.log((spans[0] / spans[1]) ** 2 * means[0] / means[1]) + (count - row) * log_factor
+    )
+    return intervals, jnp.where(count > 0, jacobian, -jnp.inf)
+
+
 def _slide(prior: SkylineShifts, intervals: Array, uniforms: Array, normals: Array) -> Proposal:
     row = 1 + _pick(uniforms[0], is_used(intervals).sum() - 1)
     return intervals.at[row, 0].add(normals[0] * prior.oldest * 0.002 ** uniforms[1]), jnp.zeros(())
 
 
+def _centres(old: Array, extinction: Array) -> Array:
+    """Return the rates around which each row of `_SPREADS` proposes, given the new extinction."""
+    following = jnp.maximum(old[0] + extinction - old[1], old[0] / 20)
+    return jnp.c_[jnp.where(_KEEPS_NET_RATE, following, old[0]), jnp.full(len(_SPREADS), old[1])]
+
+
 def _log_chance_of_adding(prior: SkylineShifts, new: Array, old: Array, count: Array) -> Array:
     """The density of adding a shift with these rates, over the chance of removing it again."""
-    nearby = (norm.logpdf(jnp.log(new / old), scale=_SPREADS) - jnp.log(new)).sum(1)
+    steps = jnp.log(new / _centres(old, new[1]))
+    nearby = (norm.logpdf(steps, scale=_SPREADS) - jnp.log(new)).sum(1)
     mixture = logsumexp(jnp.append(nearby, prior.rates_log_prob(new))) - np.log(len(_SPREADS) + 1)
     return mixture - jnp.log(prior.oldest) + jnp.log(count)
 
@@ -64,9 +99,9 @@ def _add(
     )
     row = (intervals[:, 0] < age).sum() - 1
     old = intervals[row, 1:]
-    new = jnp.vstack([old * jnp.exp(_SPREADS * normals), fresh])[
-        _pick(uniforms[1], len(_SPREADS) + 1)
-    ]
+    factors = jnp.exp(_SPREADS * normals)
+    nearby = _centres(old, old[1] * factors[:, 1]) * factors
+    new = jnp.vstack([nearby, fresh])[_pick(uniforms[1], len(_SPREADS) + 1)]
     longer = intervals[rows - (rows > row)].at[row + 1, 0].set(age)
     longer = longer.at[row + _pick(uniforms[2], 2), 1:].set(new)
     correction = -_log_chance_of_adding(prior, new, old, count)
@@ -104,6 +139,7 @@ def _propose(
             lambda: _change_rates(intervals, uniforms, normals),
             lambda: _slide(prior, intervals, uniforms, normals),
             jump,
+            lambda: _trade(prior, intervals, uniforms, normals),
         ],
     )
 
@@ -116,7 +152,7 @@ class SkylineMove(Move):
         self, key: Array, target: Target, visit: Visit, tuning: None, gain: Array
     ) -> tuple[Visit, None, dict[str, Array]]:
         prior = unwrap(target.trace(visit.point)[self.site]["fn"])[0]
-        kinds = np.tile([0, 0, 2, 0, 1, 0, 2, 2], _ROUNDS)
+        kinds = np.tile([0, 3, 2, 0, 1, 0, 3, 2], _ROUNDS)
         keys = jax.random.split(key, 3 + len(kinds))
         uniforms = jax.random.uniform(keys[0], (len(kinds), 6))
         normals = jax.random.normal(keys[1], (len(kinds), 2))

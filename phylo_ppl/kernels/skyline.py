@@ -54,7 +54,7 @@ def log_one_minus_exp(backend: Any, values: Array) -> Array:
     )
 
 
-def _log_births(backend: Any, speciation: Array, net_rate: Array, span: Array) -> Array:
+def log_births(backend: Any, speciation: Array, net_rate: Array, span: Array) -> Array:
     """Return the log of the integral of speciation x exp(net_rate s) over s from 0 to `span`."""
     exponent = net_rate * span
     grows = exponent > 0
@@ -75,7 +75,7 @@ def _interval_starts(backend: Any, skyline: Skyline) -> tuple[Array, Array, Arra
     spans, net_rates = backend.diff(starts), (skyline.speciation - skyline.extinction)[:-1]
     net = backend.concatenate([zero, backend.cumsum(net_rates * spans)])
     births = skyline.sampling_fraction * skyline.speciation[:-1]
-    terms = backend.concatenate([zero, net[:-1] + _log_births(backend, births, net_rates, spans)])
+    terms = backend.concatenate([zero, net[:-1] + log_births(backend, births, net_rates, spans)])
     accumulate = np.logaddexp.accumulate if backend is np else jax.lax.cumlogsumexp
     return starts, net, accumulate(terms)
 
@@ -96,7 +96,7 @@ def growth_at(skyline: Skyline, ages: Array) -> Growth:
     rates = skyline.sampling_fraction * skyline.speciation, skyline.speciation - skyline.extinction
     own = backend.stack([starts, net, log_size, *rates], -1)[interval]
     start, net, log_size, births, net_rate = backend.unstack(own, axis=-1)
-    added = _log_births(backend, births, net_rate, ages - start)
+    added = log_births(backend, births, net_rate, ages - start)
     return Growth(
         interval, net + net_rate * (ages - start), backend.logaddexp(log_size, net + added)
     )

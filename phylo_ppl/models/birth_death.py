@@ -16,18 +16,36 @@ from phylo_ppl.data.arrays import Array
 from phylo_ppl.data.errors import check_choice, check_count
 from phylo_ppl.distributions import BirthDeath, SkylineShifts
 from phylo_ppl.distributions.birth_death_checks import as_skyline, check_living
+from phylo_ppl.distributions.scales import OnOwnScale
 from phylo_ppl.distributions.skyline_shifts import is_used
 from phylo_ppl.inference.labels import label_axes
 from phylo_ppl.models.continuous import describe_call
 from phylo_ppl.models.priors import Default, Model, Prior, describe
 
+
+def _typical_rate(tree: Tree) -> Array:
+    return math.log(tree.num_tips) / tree.height
+
+
 DIVERSIFICATION = Default(
-    lambda tree, _: dist.LogNormal(jnp.log(math.log(tree.num_tips) / tree.height), math.log(5)),
+    lambda tree, _: dist.LogNormal(jnp.log(_typical_rate(tree)), math.log(5)),
     "LogNormal(median = ln(tips) / tree height, sd = ln 5)",
 )
 _RATES = dict.fromkeys(["speciation", "extinction"], DIVERSIFICATION)
 _COUNT = Default(lambda *_: dist.Poisson(math.log(2)), "Poisson(mean = ln 2)")
-_DRIFT = Default(lambda *_: dist.Exponential(1.0), "Exponential(mean = 1)")
+_WALKS = {
+    "net_level": Default(
+        lambda tree, _: dist.StudentT(3.0, _typical_rate(tree), 2 * _typical_rate(tree)),
+        "StudentT(df = 3, loc = u, scale = 2 u), with u = ln(tips) / tree height",
+        is_signed=True,
+    ),
+    "net_sd": Default(
+        lambda tree, _: dist.Exponential(1 / _typical_rate(tree)),
+        "Exponential(mean = ln(tips) / tree height)",
+    ),
+    "pace_level": DIVERSIFICATION,
+    "pace_sd": Default(lambda *_: dist.Exponential(1.0), "Exponential(mean = 1)"),
+}
 _WATCHED_AGES = (np.arange(10) + 0.5) / 10
 
 
@@ -132,27 +150,35 @@ def skyline(
 def smooth_skyline(
     intervals: int = 20,
     *,
-    extinction: str = "smooth",
     sampling_fraction: float = 1,
     cutoff_age: Any = None,
     condition: str | None = "survival",
     priors: Mapping[str, Prior] | None = None,
 ) -> Model:
-    """Return a birth-death model whose log rates follow random walks over many equal intervals.
+    """Return a birth-death model whose rates follow random walks over many equal intervals.
 
-    `speciation_level` is the geometric mean of `speciation` over the intervals, and
-    `speciation_sd` the sd of the change in its log from the root to the present, whatever the
-    number of intervals. Extinction has the same sites.
+    One walk is of the net rate, which a tree fixes well, and which may be negative. The other is
+    of the log of the pace, the geometric mean of speciation and extinction, which it fixes poorly.
+    `net_level` and `pace_level` are their centres. `net_sd` and `pace_sd` are the sds of their
+    changes from the root to the present, whatever the number of intervals. The posterior has each
+    interval's `speciation` and `extinction` too.
 
     Parameters
     ----------
     intervals : int
-    extinction : {"smooth", "constant"}
     sampling_fraction, cutoff_age, condition, priors
         As for `skyline`.
+
+    Examples
+    --------
+    >>> smooth_skyline(10)
+    smooth_skyline(intervals=10, sampling_fraction=1, condition='survival')
+      net_level ~ StudentT(df = 3, loc = u, scale = 2 u), with u = ln(tips) / tree height
+      net_sd ~ Exponential(mean = ln(tips) / tree height)
+      pace_level ~ LogNormal(median = ln(tips) / tree height, sd = ln 5)
+      pace_sd ~ Exponential(mean = 1)
     """
     check_count("intervals", intervals, 2)
-    check_choice("extinction", extinction, ("smooth", "constant"))
     options = {"sampling_fraction": sampling_fraction, "cutoff_age": cutoff_age}
     options["condition"] = condition
     # A random walk about its mean, as independent waves. The data fix the few long ones and leave
@@ -160,27 +186,29 @@ def smooth_skyline(
     middles, orders = (np.arange(intervals) + 0.5) / intervals, np.arange(1, intervals)
     sizes = math.sqrt(2 * intervals * (intervals - 1)) * np.sin(np.pi * orders / (2 * intervals))
     waves = np.cos(np.pi * middles[:, None] * orders) / sizes
-    walking = ["speciation", "extinction"][: 1 + (extinction == "smooth")]
-
-    def rates(site: str, prior: Any) -> Array:
-        level = numpyro.sample(f"{site}_level", prior(f"{site}_level"))
-        if site not in walking:
-            return level
-        sd = numpyro.sample(f"{site}_sd", prior(f"{site}_sd"))
-        standard = dist.Normal().expand(orders.shape).to_event()
-        weights = numpyro.sample(f"{site}_waves", standard, infer={"is_random_effect": True})
-        label_axes(f"{site}_waves", wave=orders)
-        label_axes(site, relative_age=middles)
-        return numpyro.deterministic(site, level * jnp.exp(sd * (waves @ weights)))
 
     def body(tree: Tree, richness: Any, prior: Any) -> None:
-        by_site = {site: rates(site, prior) for site in _RATES}
-        _observe(tree, richness, shift_ages=tree.height * orders / intervals, **by_site, **options)
+        def walk(name: str) -> Array:
+            sd = numpyro.sample(f"{name}_sd", prior(f"{name}_sd"))
+            standard = dist.Normal().expand(orders.shape).to_event()
+            weights = numpyro.sample(f"{name}_waves", standard, infer={"is_random_effect": True})
+            label_axes(f"{name}_waves", wave=orders)
+            return sd * (waves @ weights)
 
-    defaults = {f"{site}_level": DIVERSIFICATION for site in _RATES}
-    defaults |= {f"{site}_sd": _DRIFT for site in walking}
-    title = _title("smooth_skyline", intervals=intervals, extinction=extinction, **options)
-    return TreeModel(title, body, defaults, dict(priors or {}), target_accept_prob=0.95)
+        level = prior("net_level")
+        if getattr(level.support, "base_constraint", level.support) is dist.constraints.real:
+            level = OnOwnScale(level, dist.transforms.AffineTransform(0.0, _typical_rate(tree)))
+        net = numpyro.sample("net_level", level) + walk("net")
+        pace = numpyro.sample("pace_level", prior("pace_level")) * jnp.exp(walk("pace"))
+        factor = jnp.exp(jnp.arcsinh(net / (2 * pace)))
+        rates = {"speciation": pace * factor, "extinction": pace / factor}
+        for site, values in rates.items():
+            label_axes(site, relative_age=middles)
+            numpyro.deterministic(site, values)
+        _observe(tree, richness, shift_ages=tree.height * orders / intervals, **rates, **options)
+
+    title = _title("smooth_skyline", intervals=intervals, **options)
+    return TreeModel(title, body, _WALKS, dict(priors or {}), target_accept_prob=0.95)
 
 
 def _observe(tree: Tree, richness: Any, **arguments: Any) -> None:

@@ -43,6 +43,7 @@ class Default:
     is_rate: bool = True
     when: str = ""
     """Which data have the site, if not all do."""
+    is_signed: bool = False
 
 
 class Exponential(dist.Exponential):
@@ -131,6 +132,7 @@ class Model:
         lowest = getattr(prior.support, "lower_bound", 0 if prior.is_discrete else -np.inf)
         if (
             default.is_rate
+            and not default.is_signed
             and not prior.event_shape
             and not is_traced(lowest)
             and np.any(lowest < 0)

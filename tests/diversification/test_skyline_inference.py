@@ -1,5 +1,6 @@
 import itertools
 
+import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -8,6 +9,8 @@ from scipy import optimize, stats
 from scipy.special import logsumexp
 
 import phylo_ppl as pp
+from phylo_ppl.inference.skyline_move import _trade
+from phylo_ppl.kernels.skyline import Skyline, log_younger
 
 pytestmark = pytest.mark.filterwarnings("ignore::phylo_ppl.ConvergenceWarning")
 TREE = pp.simulate_tree([0.3, 1.0], 0.05, shift_ages=[1.5], num_tips=30, age=4.5, seed=3)
@@ -122,12 +125,51 @@ def test_rates_and_lineages_through_time(pure_birth):
     np.testing.assert_allclose(lineages.predicted.mean(["chain", "draw"]), expected, atol=0.5)
 
 
-def test_the_smooth_prior_is_a_random_walk_of_the_stated_size():
-    waves = {"speciation_waves": np.eye(7), "extinction_level": np.ones(7)}
-    waves |= {"speciation_level": np.ones(7), "speciation_sd": np.full(7, 2.0)}
-    model, ages = pp.models.smooth_skyline(8, extinction="constant"), np.linspace(0.1, 4.4, 8)
-    steps = np.diff(np.log(pp.rates_through_time(model, waves, TREE, ages=ages).speciation[0]))
-    np.testing.assert_allclose(steps.T @ steps, np.eye(7) * 4 / 7, atol=1e-12)
+def test_the_smooth_prior_is_two_random_walks_of_the_stated_sizes():
+    values = {"net_level": -0.2, "net_sd": 3.0, "pace_level": 0.5, "pace_sd": 2.0}
+    draws = {site: np.full(7, value) for site, value in values.items()}
+    draws |= {"net_waves": np.eye(7), "pace_waves": np.eye(7)[::-1]}
+    ages = np.linspace(0.1, 4.4, 8)
+    rates = pp.rates_through_time(pp.models.smooth_skyline(8), draws, TREE, ages=ages).isel(chain=0)
+    log_pace = np.log(rates.speciation * rates.extinction) / 2
+    for walk, centre, sd in [(rates.net_diversification, -0.2, 3), (log_pace, np.log(0.5), 2)]:
+        steps = np.diff(walk)
+        np.testing.assert_allclose(steps.T @ steps, np.eye(7) * sd**2 / 7, atol=1e-12)
+        np.testing.assert_allclose(walk.mean("age"), centre)
+
+
+def test_a_trade_of_rates_keeps_the_law_of_older_nodes_and_has_the_stated_jacobian():
+    prior = pp.SkylineShifts(9.0, dist.Poisson(1.0), *[dist.Exponential(1.0)] * 2, max_shifts=3)
+    before = np.array([[0, 0.9, 0.5], [1, 0.7, 0.4], [3, 0.5, 0.6], [6, 0.3, 0.1]])
+    uniforms, normals = np.array([0.5, 0.2, 0.1]), np.array([0.3, -0.8])
+
+    def trade(intervals, normals):
+        return _trade(prior, intervals, uniforms, normals)
+
+    def older_nodes(intervals):
+        return log_younger(Skyline(*intervals[:, 1:].T, intervals[1:, 0], 0.7), np.arange(3.0, 9))
+
+    jacobian, (after, stated) = jax.jit(
+        jax.jacfwd(lambda x, normals: (trade(x, normals)[0], trade(x, normals)), has_aux=True)
+    )(before, normals)
+    after = np.asarray(after)
+    assert abs(after - before)[2].min() > 0.05
+    np.testing.assert_allclose(older_nodes(after), older_nodes(before), rtol=1e-12)
+    np.testing.assert_allclose(jax.jit(trade)(after, -normals)[0], before, rtol=1e-12)
+    assert np.linalg.slogdet(np.reshape(jacobian, (12, 12)))[1] == pytest.approx(float(stated))
+
+
+def test_the_range_of_a_shift_is_no_narrower_than_the_grid():
+    found = pp.skyline_search(TREE, grid=[0.5, 1.5, 3.0])
+    assert found.shift_ages.tolist() == [1.5]
+    assert found.support(1e-3).tolist() == [[0.5, 3.0]]
+    assert found.support(1e3).tolist() == [[0, TREE.height]]
+
+
+def test_nodes_below_a_common_cutoff_rule_out_simulation():
+    groups = {"richness": np.ones(30), "cutoff_age": 2}
+    with pytest.raises(pp.DataError, match="no node is younger"):
+        pp.skyline_test(TREE, grid=[0.5, 1.5, 3.0], num_simulations=9, **groups)
 
 
 @pytest.mark.parametrize(
