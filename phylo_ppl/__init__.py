@@ -96,8 +96,10 @@ from phylo_ppl.simulation import collapse_tree, simulate_sse, simulate_tree
 
 if TYPE_CHECKING:
     from phylo_ppl.plots import (
+        plot_calibrations,
         plot_changes,
         plot_changes_through_time,
+        plot_dated_tree,
         plot_lineages,
         plot_map,
         plot_maps,
@@ -122,10 +124,25 @@ from phylo_ppl.analyses import (
     warning_signs,
 )
 from phylo_ppl.analyses.contrasts import independent_contrasts
+from phylo_ppl.analyses.dates import (
+    age_table,
+    calibration_table,
+    dated_tree,
+    effective_prior,
+    write_dated_tree,
+)
 from phylo_ppl.analyses.regression import posterior_coefficients
 from phylo_ppl.analyses.signal import phylogenetic_signal
-from phylo_ppl.distributions import RateAssignments, threshold_trait
+from phylo_ppl.data import ancestors_as_tips
+from phylo_ppl.distributions import (
+    Calibration,
+    FossilizedBirthDeath,
+    RateAssignments,
+    calibrations,
+    threshold_trait,
+)
 from phylo_ppl.inference import MarginalLikelihood, marginal_likelihood
+from phylo_ppl.models.ages import node_ages
 from phylo_ppl.models.effects import phylogenetic_effect
 
 __all__ = [
@@ -133,12 +150,14 @@ __all__ = [
     "BirthDeath",
     "BranchLengths",
     "BrownianMotion",
+    "Calibration",
     "Characters",
     "ConvergenceWarning",
     "CorrelatedBrownianMotion",
     "DataError",
     "EarlyBurst",
     "Fits",
+    "FossilizedBirthDeath",
     "GibbsNUTS",
     "HiddenRates",
     "InterruptedWarning",
@@ -158,10 +177,14 @@ __all__ = [
     "StochasticMaps",
     "Tree",
     "TreeFits",
+    "age_table",
     "aic_table",
+    "ancestors_as_tips",
     "ancestral_states",
     "bayes_factors",
     "branch_rates",
+    "calibration_table",
+    "calibrations",
     "clade_changes",
     "clade_regimes",
     "clade_states",
@@ -173,6 +196,8 @@ __all__ = [
     "convergence_table",
     "data",
     "datasets",
+    "dated_tree",
+    "effective_prior",
     "expected_changes",
     "fit",
     "fit_each",
@@ -192,12 +217,15 @@ __all__ = [
     "mcc_tree",
     "models",
     "no_common_mechanism",
+    "node_ages",
     "parsimony",
     "parsimony_score",
     "phylogenetic_effect",
     "phylogenetic_signal",
+    "plot_calibrations",
     "plot_changes",
     "plot_changes_through_time",
+    "plot_dated_tree",
     "plot_lineages",
     "plot_map",
     "plot_maps",
@@ -238,6 +266,7 @@ __all__ = [
     "write_annotated_tree",
     "write_characters",
     "write_csv",
+    "write_dated_tree",
     "write_map_summary",
     "write_report",
     "write_simmap",

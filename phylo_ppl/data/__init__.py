@@ -1,6 +1,7 @@
 """Trees and trait data, as immutable pytrees."""
 
 from phylo_ppl.data import limits
+from phylo_ppl.data.ancestors import ancestors_as_tips
 from phylo_ppl.data.cells import Kind
 from phylo_ppl.data.characters import Characters
 from phylo_ppl.data.errors import DataError, MatchError
@@ -14,6 +15,7 @@ __all__ = [
     "Kind",
     "MatchError",
     "Tree",
+    "ancestors_as_tips",
     "limits",
     "match",
     "quote_label",

@@ -1,8 +1,9 @@
 """Tree likelihoods as NumPyro distributions."""
 
-from phylo_ppl.distributions import clocks, rates
+from phylo_ppl.distributions import calibrations, clocks, rates
 from phylo_ppl.distributions.assignments import RateAssignments
 from phylo_ppl.distributions.birth_death import BirthDeath
+from phylo_ppl.distributions.calibrations import Calibration
 from phylo_ppl.distributions.ctmc import PhyloCTMC
 from phylo_ppl.distributions.diffusions import (
     BrownianMotion,
@@ -12,6 +13,7 @@ from phylo_ppl.distributions.diffusions import (
     PagelLambda,
 )
 from phylo_ppl.distributions.families import HiddenRates, Mk
+from phylo_ppl.distributions.fossilized import FossilizedBirthDeath
 from phylo_ppl.distributions.lengths import BranchLengths
 from phylo_ppl.distributions.matrices import PhyloMatrix
 from phylo_ppl.distributions.morphology import Morphology
@@ -27,8 +29,10 @@ __all__ = [
     "BirthDeath",
     "BranchLengths",
     "BrownianMotion",
+    "Calibration",
     "CorrelatedBrownianMotion",
     "EarlyBurst",
+    "FossilizedBirthDeath",
     "HiddenRates",
     "Mk",
     "Morphology",
@@ -41,6 +45,7 @@ __all__ = [
     "RateAssignments",
     "RateShifts",
     "SkylineShifts",
+    "calibrations",
     "clade_regimes",
     "clocks",
     "rates",

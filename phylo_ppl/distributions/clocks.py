@@ -17,6 +17,7 @@ import numpyro.distributions as dist
 from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.arrays import Array, on_common_backend
 from phylo_ppl.distributions import checks
+from phylo_ppl.distributions.branch_counts import BranchCounts
 from phylo_ppl.distributions.checks import as_floats
 from phylo_ppl.distributions.regimes import clade_regimes
 from phylo_ppl.kernels.inheritance import path_sums, shifted_rates
@@ -99,25 +100,40 @@ def by_clade(
     return backend.concatenate([backend.ones((*rates.shape[:-1], 1)), rates], -1)[..., regimes]
 
 
-def uncorrelated(name: str, tree: Tree, sd: Array) -> Array:
+def uncorrelated(name: str, tree: Tree, sd: Array, *, changes: Array | None = None) -> Array:
     """Draw each branch's rate on its own from a lognormal of mean 1 (Drummond et al. 2006).
 
-    `sd` is the standard deviation of the rates' logarithms.
+    `sd` is the standard deviation of the rates' logarithms. With many characters, give `changes`:
+    roughly how many the data show in a unit of time, as one number or one for each node. It leaves
+    the prior as it is, but adds the site ``{name}_counts``, with which NUTS mixes far better.
     """
-    return jnp.exp(sd * _deviates(name, tree) - sd**2 / 2)
+    deviates = _deviates(name, tree)
+    if changes is None:
+        return jnp.exp(sd * deviates - sd**2 / 2)
+    return jnp.exp(_counted(name, BranchCounts(tree, changes, sd**2, deviates, inherited=False)))
 
 
-def autocorrelated(name: str, tree: Tree, variance: Array) -> Array:
+def autocorrelated(
+    name: str, tree: Tree, variance: Array, *, changes: Array | None = None
+) -> Array:
     """Let the log rate drift as Brownian motion, from 1 at the root (Thorne and Kishino 2002).
 
     `variance` is that of the log rate after one unit of time. A node's expected rate is its
-    parent's, and a branch has the mean of the rates at its two ends.
+    parent's, and a branch has the mean of the rates at its two ends. `changes` is as for
+    `uncorrelated`.
     """
-    variances = variance * tree.branch_lengths
-    # The root of 0 has no derivative.
-    steps = jnp.sqrt(variances + 1e-300) * _deviates(name, tree) - variances / 2
-    at_nodes = jnp.exp(path_sums(tree.parent, steps))
+    variances, deviates = variance * tree.branch_lengths, _deviates(name, tree)
+    if changes is None:
+        # The root of 0 has no derivative.
+        logs = path_sums(tree.parent, jnp.sqrt(variances + 1e-300) * deviates - variances / 2)
+    else:
+        logs = _counted(name, BranchCounts(tree, changes, variances, deviates, inherited=True))
+    at_nodes = jnp.exp(logs)
     return (at_nodes + at_nodes[tree.parent]) / 2
+
+
+def _counted(name: str, counts: BranchCounts) -> Array:
+    return counts.log_rates(numpyro.sample(f"{name}_counts", counts))
 
 
 def shrinkage(name: str, tree: Tree, scale: Array) -> Array:

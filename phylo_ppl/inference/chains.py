@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from phylo_ppl.data import DataError
 from phylo_ppl.distributions import SSE
+from phylo_ppl.distributions.ages import NodeAges
 from phylo_ppl.inference import kernel, laplace, packing
 from phylo_ppl.inference.compilation import Program, runs_models
 from phylo_ppl.inference.failures import explain_failure
@@ -46,6 +47,8 @@ class Density:
     """The most draws that one call of `_advance` may make."""
     is_costly: bool = field(default=False, compare=False)
     """Whether each step solves differential equations, so that a good start pays."""
+    has_ages: bool = field(default=False, compare=False)
+    """Whether ages are among the parameters, which ties most of them together."""
 
     @classmethod
     def of(cls, problem: Problem) -> "Density":
@@ -53,7 +56,8 @@ class Density:
 
         def read(trace: Trace) -> tuple[Density, dict[str, Any]]:
             is_costly = any(isinstance(chain_of(site), SSE) for site in trace.values())
-            density = cls(problem, *plan(trace), is_costly=is_costly)
+            has_ages = any(isinstance(site.get("fn"), NodeAges) for site in trace.values())
+            density = cls(problem, *plan(trace), is_costly=is_costly, has_ages=has_ages)
             values = {move.site: jnp.asarray(trace[move.site]["value"]) for move in density.moves}
             return density, {n: np.zeros(v.shape, v.dtype) for n, v in values.items()}
 

@@ -31,6 +31,7 @@ from phylo_ppl.io.files import FilePath
 
 # A dense mass matrix learns correlations, but needs more warm-up as the parameters grow.
 _MOST_FOR_DENSE_MASS = 20
+_MOST_FOR_DENSE_AGES = 1000
 _DECIDING_PACKAGES = ("phylo_ppl", "numpyro", "jax")
 
 
@@ -76,7 +77,8 @@ def fit(
         The same seed gives the same draws. By default one is drawn, and kept in ``attrs["seed"]``.
     progress_bar : bool
     target_accept_prob, max_tree_depth, dense_mass
-        As for `numpyro.infer.NUTS`. The mass matrix is dense by default up to 20 parameters.
+        As for `numpyro.infer.NUTS`. The mass matrix is dense by default up to 20 parameters,
+        or 1,000 in a model of ages.
         The target is 0.9, unless a ready-made model asks for more.
     init_values : dict or list of dict, optional
         The first values of any sites, for all chains or for each. By default they are dispersed
@@ -319,7 +321,8 @@ def sampler_settings(
     if not 0 < target_accept_prob < 1:
         raise DataError(f"target_accept_prob={target_accept_prob!r} must lie between 0 and 1.")
     if dense_mass is None:
-        dense_mass = 1 < density.size <= _MOST_FOR_DENSE_MASS
+        most = _MOST_FOR_DENSE_AGES if density.has_ages else _MOST_FOR_DENSE_MASS
+        dense_mass = 1 < density.size <= most
     return Settings(num_warmup, target_accept_prob, max_tree_depth, dense_mass)
 
 

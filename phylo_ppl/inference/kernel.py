@@ -9,6 +9,7 @@ from jax import Array
 from numpyro.infer.hmc import HMCState, hmc
 from numpyro.infer.util import ParamInfo
 
+from phylo_ppl.inference import mass
 from phylo_ppl.inference.moves import Move, Visit
 from phylo_ppl.inference.problem import stored_name
 from phylo_ppl.inference.target import Point, Target
@@ -50,7 +51,13 @@ def _nuts(
     target: Target, settings: Settings, others: dict[str, Array], start: ParamInfo, key: Array
 ) -> tuple[HMCState, Callable[[HMCState], HMCState]]:
     initialize, step = hmc(lambda position: target.potential(Point(position, others)), algo="NUTS")
-    return initialize(start, trajectory_length=None, rng_key=key, **settings._asdict()), step
+    is_own = settings.dense_mass and target.size > mass.MOST_FOR_DRAWS_ALONE
+    options = settings._asdict() | {"adapt_mass_matrix": not is_own}
+    first = initialize(start, trajectory_length=None, rng_key=key, **options)
+    if not is_own:
+        return first, step
+    warmup = settings.num_warmup
+    return mass.start(first, warmup), lambda nuts: mass.learn(step(nuts), warmup)
 
 
 def _with_gradient(target: Target, point: Point) -> ParamInfo:

@@ -12,6 +12,7 @@ import numpy as np
 from numpyro.infer.hmc_util import HMCAdaptState, build_adaptation_schedule
 
 from phylo_ppl.inference.kernel import State
+from phylo_ppl.inference.mass import Moments
 
 _MOST_EVALUATIONS = 300
 _NUDGE = 1e-4
@@ -41,6 +42,8 @@ def near_mode(
     state = state_at(top.x + spread @ np.random.default_rng(seed).normal(size=len(first)))
     if not state.nuts.potential_energy < start.nuts.potential_energy + len(first):
         return start
+    if isinstance(state.nuts.adapt_state.mm_state, Moments):
+        return state
     adapted = _with_mass(state.nuts.adapt_state, top.x, spread @ spread.T)
     # The short windows' estimates are worse than this one, so the last window takes their time too.
     last_window = max(len(build_adaptation_schedule(num_warmup)) - 2, 0)

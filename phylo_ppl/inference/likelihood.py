@@ -9,7 +9,7 @@ from phylo_ppl.data import DataError
 from phylo_ppl.data.arrays import Array, is_traced
 from phylo_ppl.data.errors import list_some, unknown_name
 from phylo_ppl.distributions import SSE
-from phylo_ppl.inference.problem import Site, Trace, is_data, unwrap
+from phylo_ppl.inference.problem import Site, Trace, is_data, is_prior_factor, unwrap
 
 type SiteNames = str | Sequence[str] | None
 
@@ -28,6 +28,7 @@ def likelihood_sites(trace: Trace, wanted: SiteNames) -> tuple[str, ...]:
             raise unknown_name("observed site or factor", name, observed)
     else:
         names = [name for name in observed if is_data(trace[name])]
+        observed = [name for name in observed if not is_prior_factor(trace[name])]
         if factors := [name for name in observed if name not in names]:
             raise DataError(
                 f"The factor {list_some(factors)} may belong to the likelihood, as a correction "

@@ -159,6 +159,11 @@ def is_data(site: Site) -> bool:
     return observed and not isinstance(unwrap(site["fn"])[0], Unit)
 
 
+def is_prior_factor(site: Site) -> bool:
+    """Say whether a site is a factor that is known to belong to the prior, as calibrations do."""
+    return site["type"] == "sample" and site["infer"].get("is_prior", False)
+
+
 def unwrap(distribution: Distribution) -> tuple[Distribution, Array]:
     """Return what `plate`, `mask` and `to_event` wrap, and the mask over its batch axes."""
     mask: Array = np.True_

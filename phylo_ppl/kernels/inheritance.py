@@ -1,5 +1,7 @@
 """Values that branches pass on to their descendants. Children come before their parents."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -48,6 +50,64 @@ path_sums.defvjp(
     lambda parent, values: (path_sums(parent, values), parent),
     lambda parent, cotangents: (None, subtree_sums(parent, cotangents)),
 )
+
+
+@one_at_a_time
+def subtree_maxima(parent: Array, values: Array) -> Array:
+    """Return the largest value among each node and its descendants. It has no gradient."""
+
+    def lift(node: Array, maxima: Array) -> Array:
+        above = read(parent, node)
+        return write(maxima, above, jnp.maximum(read(maxima, above), read(maxima, node)))
+
+    return lax.fori_loop(0, len(parent) - 1, lift, values)
+
+
+@one_at_a_time
+def _weighted_subtree_sums(parent: Array, weights: Array, values: Array) -> Array:
+    def add(node: Array, sums: Array) -> Array:
+        above = read(parent, node)
+        return write(sums, above, read(sums, above) + read(weights, node) * read(sums, node))
+
+    return lax.fori_loop(0, len(parent) - 1, add, values)
+
+
+def passed_down(rule: Callable[..., Array]) -> Callable[[Array, Array, tuple], Array]:
+    """Turn an elementwise ``rule(parent's value, *own entries)`` into a walk down the tree.
+
+    The result takes `parent`, the root's value, and a tuple of float arrays over the nodes. Its
+    gradient is one linear pass, which is many times faster than differentiating the loop.
+    """
+
+    @jax.custom_vjp
+    @one_at_a_time
+    def walk(parent: Array, first: Array, arrays: tuple) -> Array:
+        last = len(parent) - 1
+
+        def visit(step: Array, values: Array) -> Array:
+            node = last - 1 - step
+            own = (read(array, node) for array in arrays)
+            return write(values, node, rule(read(values, read(parent, node)), *own))
+
+        return lax.fori_loop(0, last, visit, jnp.full(len(parent), first))
+
+    def forward(parent: Array, first: Array, arrays: tuple) -> tuple:
+        values = walk(parent, first, arrays)
+        return values, (parent, values, arrays)
+
+    def backward(saved: tuple, cotangents: Array) -> tuple:
+        parent, values, arrays = saved
+        pull = jax.vjp(
+            lambda above, arrays: rule(above, *(array[:-1] for array in arrays)),
+            values[parent[:-1]],
+            arrays,
+        )[1]
+        slopes = pull(jnp.ones(len(parent) - 1))[0]
+        totals = _weighted_subtree_sums(parent, slopes, cotangents)
+        return None, totals[-1], pull(totals[:-1])[1]
+
+    walk.defvjp(forward, backward)
+    return walk
 
 
 @jax.jit(static_argnames="multiply")

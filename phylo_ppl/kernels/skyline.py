@@ -54,14 +54,18 @@ def log_one_minus_exp(backend: Any, values: Array) -> Array:
     )
 
 
+def mean_of_exp(backend: Any, x: Array) -> Array:
+    """Return (exp(x) - 1) / x for x up to 0, with the right gradient there."""
+    small = x > -_SERIES_BELOW
+    safe = backend.where(small, -1.0, x)
+    return backend.where(small, 1 + x * (1 / 2 + x * (1 / 6 + x / 24)), backend.expm1(safe) / safe)
+
+
 def log_births(backend: Any, speciation: Array, net_rate: Array, span: Array) -> Array:
     """Return the log of the integral of speciation x exp(net_rate s) over s from 0 to `span`."""
     exponent = net_rate * span
     grows = exponent > 0
-    x = backend.where(grows, -exponent, exponent)
-    small = x > -_SERIES_BELOW
-    safe = backend.where(small, -1.0, x)
-    mean = backend.where(small, 1 + x * (1 / 2 + x * (1 / 6 + x / 24)), backend.expm1(safe) / safe)
+    mean = mean_of_exp(backend, backend.where(grows, -exponent, exponent))
     scaled = log_or_minus_infinity(backend, speciation * span * mean)
     return scaled + backend.where(grows, exponent, 0.0)
 

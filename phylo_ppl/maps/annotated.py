@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import quote
 
 import numpy as np
@@ -11,6 +11,7 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from phylo_ppl.data import DataError, Tree
+from phylo_ppl.data.errors import check_choice
 from phylo_ppl.data.labelling import Hidden, in_node_order
 from phylo_ppl.data.newick import format_newick
 from phylo_ppl.io.files import FilePath, write_text
@@ -27,6 +28,7 @@ def write_annotated_tree(
     annotations: Mapping[str, ArrayLike | xr.DataArray] | xr.DataArray | None = None,
     *,
     hidden: Hidden = "show",
+    interval: Literal["central", "hpd"] = "central",
 ) -> None:
     """Save a tree with values on its nodes, as NEXUS for FigTree and ggtree.
 
@@ -44,6 +46,8 @@ def write_annotated_tree(
         `name_95%_CI`. Punctuation that would break the file is written as in URLs: `%2C` for ",".
     hidden : {"show", "sum"}
         For maps, whether hidden classes are told apart, or summed out.
+    interval : {"central", "hpd"}
+        "hpd" gives draws the shortest interval instead, as `name_95%_HPD`.
 
     Examples
     --------
@@ -52,6 +56,7 @@ def write_annotated_tree(
     >>> path.read_text().splitlines()[-2].strip()
     'TREE tree_1 = [&R] (1[&rate=0.5]:1.0,2[&rate=2.0]:1.0);'
     """
+    check_choice("interval", interval, ("central", "hpd"))
     named: dict[str, Any] = {}
     if isinstance(tree, StochasticMaps):
         tree.require_one_character()
@@ -67,7 +72,7 @@ def write_annotated_tree(
     ]
     pairs: list[list[str]] = [[] for _ in range(tree.num_nodes)]
     for name, values in (named | dict(annotations or {})).items():
-        for suffix, texts in _columns(_by_node(tree, name, values)):
+        for suffix, texts in _columns(_by_node(tree, name, values), interval):
             key = _escaped(name).replace(" ", "_") + suffix
             for own, text in zip(pairs, texts, strict=True):
                 own += [f"{key}={text}"] if text else []
@@ -95,7 +100,7 @@ def _by_node(tree: Tree, name: str, values: Any) -> xr.DataArray:
     return values.squeeze(others).transpose("node", ...)
 
 
-def _columns(values: xr.DataArray) -> Iterator[tuple[str, list[str]]]:
+def _columns(values: xr.DataArray, interval: str) -> Iterator[tuple[str, list[str]]]:
     """Yield what to add to the name, and the text for each node."""
     draws = [dimension for dimension in ("chain", "draw") if dimension in values.dims]
     mean = values.mean(draws, skipna=False) if draws else values
@@ -116,7 +121,18 @@ def _columns(values: xr.DataArray) -> Iterator[tuple[str, list[str]]]:
     if draws:
         low, median, high = values.quantile([0.025, 0.5, 0.975], draws, skipna=False).values
         yield "_median", list(map(_text, median.tolist()))
-        yield "_95%_CI", list(map(_set, np.c_[low, high].tolist()))
+        if interval == "central":
+            yield "_95%_CI", list(map(_set, np.c_[low, high].tolist()))
+        else:
+            by_node = values.values.reshape(len(values), -1)
+            yield "_95%_HPD", list(map(_set, shortest_intervals(by_node, 0.95).tolist()))
+
+
+def shortest_intervals(draws: np.ndarray, probability: float) -> np.ndarray:
+    """Replace a last axis of draws by the two ends of their highest density interval."""
+    from arviz_stats.base import array_stats
+
+    return array_stats.hdi(draws, probability)
 
 
 def _set(numbers: list[float]) -> str:

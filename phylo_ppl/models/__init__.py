@@ -11,6 +11,7 @@ from phylo_ppl.models.continuous import (
     pagel_lambda,
 )
 from phylo_ppl.models.correlated import pagel
+from phylo_ppl.models.dating import dating
 from phylo_ppl.models.discrete import hidden_rates, mk
 from phylo_ppl.models.hidden import covarion, free_hidden_rates, precursor
 from phylo_ppl.models.matrices import character_matrix
@@ -31,6 +32,7 @@ __all__ = [
     "compare_diversification",
     "correlated_brownian_motion",
     "covarion",
+    "dating",
     "diversification_candidates",
     "early_burst",
     "free_hidden_rates",

@@ -35,7 +35,7 @@ from phylo_ppl.models.priors import FREQUENCIES, RATE, Default, Model, Prior, Sa
 type _Clock = Callable[[Tree, Sampler], Callable[..., PhyloCTMC]]
 """Draws a clock's sites, and returns what makes the chain from `rates=` and `root=`."""
 
-_NUM_SHIFTS = Default(lambda *_: dist.Geometric(0.5), "Geometric(mean = 1)")
+NUM_SHIFTS = Default(lambda *_: dist.Geometric(0.5), "Geometric(mean = 1)")
 _RELATIVE = Default(
     lambda *_: dist.LogNormal(0.0, math.log(10)), "LogNormal(median = 1, sd = ln 10)"
 )
@@ -96,7 +96,7 @@ def random_local_clock(
         shifts = sample("shifts", partial(RateShifts, tree), "num_shifts", "shift_rate")
         return partial(RandomLocalClock, tree, shifts=shifts, multiply=multiply)
 
-    defaults = {"num_shifts": _NUM_SHIFTS, "shift_rate": _RELATIVE}
+    defaults = {"num_shifts": NUM_SHIFTS, "shift_rate": _RELATIVE}
     title = f"random_local_clock(multiply={multiply}, "
     return _model(title, clock, defaults, structure, root, priors)
 

@@ -99,6 +99,15 @@ class Model:
                 f"This model's data must be Characters, not {type(data).__name__}. Get them from "
                 "read_characters(path), Characters.from_dict or Characters.from_pandas."
             )
+        sampled = self._run(tree, data)
+        for site in self.replaced.keys() - sampled:
+            raise DataError(
+                f"priors= names {site!r}, which this model does not have for data of "
+                f"{data.num_states} states. Its sites are {', '.join(sorted(sampled))}."
+            )
+
+    def _run(self, tree: Tree, data: Any) -> set[str]:
+        """Run the body, and return the priors that it used."""
         sampled: set[str] = set()
 
         def sample(
@@ -111,11 +120,7 @@ class Model:
             return numpyro.sample(site, self._prior(site, tree, tuple(map(len, axes.values()))))
 
         self.body(tree, data, sample)
-        for site in self.replaced.keys() - sampled:
-            raise DataError(
-                f"priors= names {site!r}, which this model does not have for data of "
-                f"{data.num_states} states. Its sites are {', '.join(sorted(sampled))}."
-            )
+        return sampled
 
     def _prior(self, site: str, tree: Tree, shape: tuple[int, ...]) -> dist.Distribution:
         default = self.defaults[site]

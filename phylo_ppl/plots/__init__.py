@@ -1,6 +1,7 @@
 """Matplotlib figures of trees, states, maps and rates. Each takes `ax` and returns it."""
 
 from phylo_ppl.plots.changes import plot_changes, plot_changes_through_time
+from phylo_ppl.plots.dates import plot_calibrations, plot_dated_tree
 from phylo_ppl.plots.histories import plot_map, plot_maps
 from phylo_ppl.plots.nodes import plot_pies, plot_states
 from phylo_ppl.plots.rates import plot_rates
@@ -10,8 +11,10 @@ from phylo_ppl.plots.traits import plot_trait, plot_traitgram
 from phylo_ppl.plots.trees import plot_tree
 
 __all__ = [
+    "plot_calibrations",
     "plot_changes",
     "plot_changes_through_time",
+    "plot_dated_tree",
     "plot_lineages",
     "plot_map",
     "plot_maps",

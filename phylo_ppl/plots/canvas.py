@@ -5,6 +5,7 @@ Labels and keys get their room inside the axes, so a plot also fits one panel of
 
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal, TypedDict
 
 import numpy as np
@@ -49,7 +50,8 @@ class Canvas:
     """Axes that are ready for a tree's branches.
 
     `tips` keeps room at the tips: for a "band" where they are crowded, or also for "dots" where
-    they are not.
+    they are not. `ages` has the age of the root, and the oldest age to make room for; the axis
+    then runs to the present, whether a tip does or not.
     """
 
     def __init__(
@@ -58,6 +60,7 @@ class Canvas:
         keys: Sequence[Key] = (),
         tips: TipMarks = None,
         *,
+        ages: tuple[float, float] | None = None,
         ax: Axes | None = None,
         layout: Layout = "auto",
         tip_labels: TipLabels = None,
@@ -70,10 +73,13 @@ class Canvas:
         check_choice("layout", layout, ("auto", "rectangular", "fan"))
         self.tree = tree
         self.places = Placement.of(tree, ladderize)
+        height = self.places.depths.max() or 1.0
+        if ages is not None:
+            height = ages[1]
+            self.places = replace(self.places, depths=self.places.depths + height - ages[0])
+            time_axis = "Time before present" if time_axis is True else time_axis
         self.is_fan = layout == "fan" or (layout == "auto" and tree.num_tips > _MOST_TIPS_UPRIGHT)
-        self.shape = (Fan if self.is_fan else Rectangle)(
-            self.places.depths.max() or 1.0, tree.num_tips
-        )
+        self.shape = (Fan if self.is_fan else Rectangle)(height, tree.num_tips)
         labels = _chosen_labels(tree, tip_labels)
         is_named = len(labels) == tree.num_tips and (
             tip_labels is not None or tree.num_tips <= _MOST_TIPS_NAMED
@@ -99,7 +105,8 @@ class Canvas:
         tapered = np.minimum(usual * self.places.clade_sizes**0.25, max(usual, 1.3))
         self.linewidths = tapered if linewidth is None else np.full(tree.num_nodes, linewidth)
         # In a fan, the names of tips that end early would run into each other.
-        self._label_tips(labels, self.is_fan or (bool(tips) and not self.has_room_at_tips))
+        is_crowded = bool(tips) and not self.has_room_at_tips
+        self._label_tips(labels, self.is_fan or is_crowded or ages is not None)
         for bar in bars:
             self._label_clade(bar, self._rim + names_width + GAP * bool(labels))
         self._add_time_axis(time_axis if tree.has_branch_lengths else False)

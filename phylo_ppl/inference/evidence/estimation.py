@@ -3,7 +3,7 @@
 import math
 import time
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -29,6 +29,7 @@ from phylo_ppl.inference.likelihood import (
     observed_sites,
 )
 from phylo_ppl.inference.parallel import progress
+from phylo_ppl.inference.prior_part import PriorPart
 from phylo_ppl.inference.problem import ModelFunction, Problem, Trace, chain_of, is_latent, unwrap
 from phylo_ppl.inference.symmetry import relabelling
 
@@ -142,13 +143,13 @@ def marginal_likelihood(
     seed, began = chosen_seed(seed), time.perf_counter()
     problem = Problem.checked(model, tree, data)
     tree.require_root()
-    sites, has_other_sites = problem.inspect(lambda trace: _checked_sites(trace, likelihood))
+    sites, other_sites = problem.inspect(lambda trace: _checked_sites(trace, likelihood))
     may_fit = reference == "fitted" and relabelling(problem) is None
     generator = np.random.default_rng(seed)
 
-    def integrate(left_out: tuple[str, ...]) -> tuple[Estimate, list[Stone], str]:
+    def integrate(problem: Problem) -> tuple[Estimate, list[Stone], str]:
         with progress("compiling", 0, progress_bar) as bar:
-            path = Path.of(problem, left_out)
+            path = Path.of(problem)
             settings = sampler_settings(model, path.density, num_warmup, target_accept_prob)
             first = int(generator.integers(2**31))
             starts = [
@@ -160,9 +161,9 @@ def marginal_likelihood(
             stones, used = lay_stones(walkers, num_samples, may_fit, generator)
             return _refined(stones, target_error), stones, used
 
-    (value, error), stones, used = integrate(())
-    if has_other_sites:
-        prior = integrate(sites)[0]
+    (value, error), stones, used = integrate(problem)
+    if other_sites:
+        prior = integrate(replace(problem, model=PriorPart(model, sites, other_sites[-1])))[0]
         value, error = value - prior.value, math.hypot(error, prior.error)
     _warn_if_unsure(stones, error, target_error)
 
@@ -195,8 +196,8 @@ def _refined(stones: list[Stone], target_error: float) -> Estimate:
     return estimate
 
 
-def _checked_sites(trace: Trace, likelihood: SiteNames) -> tuple[tuple[str, ...], bool]:
-    """Return the likelihood's sites, and whether other observed sites weigh on the prior."""
+def _checked_sites(trace: Trace, likelihood: SiteNames) -> tuple[tuple[str, ...], list[str]]:
+    """Return the likelihood's sites, and the other observed sites, which weigh on the prior."""
     for name, site in trace.items():
         if (chain := chain_of(site)) is not None:
             chain.require_distribution("there is no marginal likelihood")
@@ -215,7 +216,7 @@ def _checked_sites(trace: Trace, likelihood: SiteNames) -> tuple[tuple[str, ...]
                     "Give the site a proper prior."
                 )
     sites = likelihood_sites(trace, likelihood)
-    return sites, len(sites) < len(observed_sites(trace))
+    return sites, [name for name in observed_sites(trace) if name not in sites]
 
 
 def _warn_if_unsure(stones: list[Stone], error: float, target_error: float) -> None:

@@ -37,8 +37,8 @@ class Path:
     """Whether the reference is a `Mixture`, rather than the prior."""
 
     @classmethod
-    def of(cls, problem: Problem, left_out: tuple[str, ...]) -> "Path":
-        """Start from the prior. The sites that are `left_out` have no part in the posterior."""
+    def of(cls, problem: Problem) -> "Path":
+        """Start from the prior."""
 
         def read(trace: Trace) -> tuple[dict[str, tuple[int, ...]], list[str]]:
             return plan(trace)[0], [n for n in observed_sites(trace) if not is_data(trace[n])]
@@ -47,12 +47,12 @@ class Path:
 
         def model(tree: Tree, inputs: tuple) -> None:
             data, mixture, is_fitted = inputs
-            with handlers.block(hide=[*factors, *left_out]), handlers.trace() as trace:
+            with handlers.block(hide=factors), handlers.trace() as trace:
                 replace(problem, tree=tree, data=data).bind()()
             position, log_prior = _unconstrained(trace, shapes)
             numpyro.deterministic(POSITION, position)
             gap = jnp.where(is_fitted, log_prior - mixture.log_density(position), 0.0)
-            weight = gap + sum(log_density(trace[n]) for n in factors if n not in left_out)
+            weight = gap + sum(log_density(trace[n]) for n in factors)
             numpyro.factor("_reference", -gap)
             numpyro.sample("_weight", Delta(0.0, weight, validate_args=False), obs=0.0)
 

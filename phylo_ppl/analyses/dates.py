@@ -1,0 +1,204 @@
+"""What a fit says about the ages of the nodes, and what its calibrations alone say."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from phylo_ppl.analyses.draws import Draws, latent_draws, problem_of
+from phylo_ppl.analyses.posterior import choose_among
+from phylo_ppl.analyses.regression import check_probability
+from phylo_ppl.data import DataError, Tree
+from phylo_ppl.distributions.age_limits import Limits
+from phylo_ppl.distributions.ages import NodeAges
+from phylo_ppl.inference.fitting import fit
+from phylo_ppl.inference.likelihood import SiteNames, likelihood_sites, observed_sites
+from phylo_ppl.inference.prior_part import PriorPart
+from phylo_ppl.inference.problem import ModelFunction, Problem, Trace, is_prior_factor
+from phylo_ppl.io.files import FilePath
+from phylo_ppl.maps import write_annotated_tree
+from phylo_ppl.maps.annotated import shortest_intervals
+
+
+@dataclass(frozen=True)
+class Ages:
+    """The draws of a site of `node_ages`, with axes (draws, nodes)."""
+
+    tree: Tree
+    limits: Limits
+    draws: np.ndarray
+
+    @classmethod
+    def find(
+        cls, model: ModelFunction, idata: Draws, tree: Tree | None, data: Any, site: str | None
+    ) -> "Ages":
+        """Trace a model to find its site. The arguments are those of `age_table`."""
+        problem = problem_of(model, idata, tree, data)
+
+        def read(trace: Trace) -> "Ages":
+            name = choose_among(_age_sites(trace), site, "site of node_ages")
+            draws, own = latent_draws(idata, {name: trace[name]}, None)[0][name], trace[name]["fn"]
+            return cls(own.tree, own.limits, draws)
+
+        return problem.inspect(read)
+
+    @property
+    def medians(self) -> np.ndarray:
+        """The median age of each node. No node's is above its parent's."""
+        return np.median(self.draws, axis=0)
+
+    @property
+    def dated_tree(self) -> Tree:
+        """The tree with the median ages."""
+        ages = self.medians
+        return self.tree.with_branch_lengths(np.maximum(ages[self.tree.parent] - ages, 0))
+
+
+def _age_sites(trace: Trace) -> list[str]:
+    names = [name for name, site in trace.items() if isinstance(site.get("fn"), NodeAges)]
+    if not names:
+        raise DataError("The model has no ages. Use models.dating, or call node_ages in your own.")
+    return names
+
+
+def age_table(
+    model: ModelFunction,
+    idata: Draws,
+    tree: Tree | None = None,
+    data: Any = None,
+    *,
+    site: str | None = None,
+    prob: float = 0.95,
+) -> pd.DataFrame:
+    """List the age of each ancestor and fossil.
+
+    The first arguments are those of `ancestral_states`.
+
+    Returns
+    -------
+    pandas.DataFrame
+        By `node`: its `name`, its `mean` and `median` age, and the `lower` and `upper` end of the
+        shortest interval that has the probability `prob` (the HPD interval).
+    """
+    check_probability(prob)
+    ages = Ages.find(model, idata, tree, data, site)
+    lower, upper = shortest_intervals(ages.draws.T, prob).T
+    columns = {"name": ages.tree.node_names, "mean": ages.draws.mean(0), "median": ages.medians}
+    table = pd.DataFrame(columns | {"lower": lower, "upper": upper}).rename_axis("node")
+    return table[ages.draws.any(0)]
+
+
+def dated_tree(
+    model: ModelFunction,
+    idata: Draws,
+    tree: Tree | None = None,
+    data: Any = None,
+    *,
+    site: str | None = None,
+) -> Tree:
+    """Return the tree with the median age of each node. The arguments are as for `age_table`."""
+    return Ages.find(model, idata, tree, data, site).dated_tree
+
+
+def write_dated_tree(
+    model: ModelFunction,
+    idata: Draws,
+    path: FilePath,
+    tree: Tree | None = None,
+    data: Any = None,
+    *,
+    site: str | None = None,
+    annotations: Mapping[str, Any] | None = None,
+) -> None:
+    """Save `dated_tree` as NEXUS, in which FigTree shows `height_95%_HPD` as node bars.
+
+    The nodes also have the mean `height` and `height_median`. Heights count from the youngest tip,
+    as in BEAST; if that is a fossil, `age`, `age_median` and `age_95%_HPD` count from the present.
+    `annotations` adds others, such as ``{"rate": branch_rates(model, idata)}``.
+    """
+    ages = Ages.find(model, idata, tree, data, site)
+    draws, youngest = xr.DataArray(ages.draws, dims=["draw", "node"]), ages.medians.min()
+    own = {"height": draws - youngest} | ({"age": draws} if youngest else {})
+    write_annotated_tree(ages.dated_tree, path, own | dict(annotations or {}), interval="hpd")
+
+
+def effective_prior(
+    model: ModelFunction,
+    tree: Tree,
+    data: Any = None,
+    *,
+    likelihood: SiteNames = None,
+    **options: Any,
+) -> xr.DataTree:
+    """Sample the ages without the characters.
+
+    Calibrations multiply the tree prior and cut each other off, so the prior that a node really
+    has can be far from the one stated for it. `calibration_table` and `plot_calibrations` compare
+    them. The result also serves `age_table` and `plot_dated_tree`.
+
+    Parameters
+    ----------
+    model, tree, data, **options
+        As for `fit`. `models.dating` needs no data.
+    likelihood : str or sequence of str, optional
+        As for `marginal_likelihood`: the sites to leave out, if the model has factors of its own.
+    """
+
+    def read(trace: Trace) -> PriorPart:
+        _age_sites(trace)
+        observed = observed_sites(trace)
+        has_data = not all(is_prior_factor(trace[name]) for name in observed)
+        left_out = likelihood_sites(trace, likelihood) if has_data else ()
+        return PriorPart(model, left_out, [name for name in observed if name not in left_out][-1])
+
+    return fit(Problem.checked(model, tree, data).inspect(read), tree, data, **options)
+
+
+def calibration_draws(
+    model: ModelFunction,
+    prior: Draws,
+    posterior: Draws | None,
+    tree: Tree | None,
+    data: Any,
+    site: str | None,
+) -> dict[str, dict[str, np.ndarray]]:
+    """Return draws of each calibrated age and of the root's: stated, effective and posterior."""
+    fits = {"effective": prior} | ({} if posterior is None else {"posterior": posterior})
+    found = {kind: Ages.find(model, own, tree, data, site) for kind, own in fits.items()}
+    tree, limits = found["effective"].tree, found["effective"].limits
+    nodes = limits.nodes(tree)[: len(limits.calibrations)]
+    rows = [(one.name, n, one.draws) for one, n in zip(limits.calibrations, nodes, strict=True)]
+    if tree.root not in nodes and all(name != "root" for name, *_ in rows):
+        rows.append(("root", tree.root, None))
+    return {
+        name: ({} if stated is None else {"stated": stated})
+        | {kind: ages.draws[:, node] for kind, ages in found.items()}
+        for name, node, stated in rows
+    }
+
+
+def calibration_table(
+    model: ModelFunction,
+    prior: Draws,
+    posterior: Draws | None = None,
+    tree: Tree | None = None,
+    data: Any = None,
+    *,
+    site: str | None = None,
+) -> pd.DataFrame:
+    """Set each calibration as stated beside its effective prior, and its posterior.
+
+    `prior` is the result of `effective_prior`, and `posterior` that of `fit`. The columns are
+    quantiles. A hard minimum alone has no stated row.
+    """
+    draws = calibration_draws(model, prior, posterior, tree, data, site)
+    rows = {
+        (name, kind): np.quantile(ages, [0.025, 0.5, 0.975])
+        for name, kinds in draws.items()
+        for kind, ages in kinds.items()
+    }
+    index = pd.MultiIndex.from_tuples(list(rows), names=["calibration", "distribution"])
+    return pd.DataFrame(list(rows.values()), index, ["2.5%", "median", "97.5%"])

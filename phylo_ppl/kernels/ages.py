@@ -1,0 +1,75 @@
+"""A smooth one-to-one map from real numbers to the ages that a tree and its limits allow.
+
+A node lies a distance s above its *floor*, the highest minimum at or below it. With its parent P
+and its own maximum W above that floor, its coordinate is the logarithm of the odds
+
+    s / (P - s) + s / (W - s).
+
+Without a maximum that is the logit of the usual ratio of heights. Unlike a ratio to min(P, W), it
+has no kink where the parent passes the maximum.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from phylo_ppl.data.arrays import Array
+from phylo_ppl.kernels.inheritance import passed_down
+
+
+class Room(NamedTuple):
+    """Where each node may lie. A node that is neither free nor tied stays on its floor."""
+
+    parent: Array
+    floor: Array
+    ceiling: Array
+    is_free: Array
+    is_tied: Array
+    """Whether a node has the age of its parent, as a sampled ancestor does."""
+    unit: Array
+    """The distance above its floor at which a root without a ceiling has the coordinate 0."""
+
+    @property
+    def tightness(self) -> Array:
+        """1 / W for each free node, and 0 for the others."""
+        return 1 / jnp.where(self.is_free, self.ceiling - self.floor, jnp.inf)
+
+
+@passed_down
+def _place(above: Array, floor: Array, tightness: Array, share: Array, rest: Array) -> Array:
+    span = above - floor
+    ratio = span * tightness
+    return floor + 2 * span * share / (1 + ratio + jnp.sqrt((1 - ratio) ** 2 + 4 * ratio * rest**2))
+
+
+@jax.jit
+def ages_at(room: Room, coordinates: Array) -> Array:
+    """Return the age of each node, from a coordinate for each. Only those of free nodes count."""
+    share = jnp.where(room.is_free, jax.nn.sigmoid(coordinates), room.is_tied)
+    tightness = room.tightness
+    is_open = room.is_free[-1] & (tightness[-1] == 0)
+    bounded = share[-1] / jnp.where(tightness[-1] > 0, tightness[-1], 1.0)
+    root = room.floor[-1] + jnp.where(is_open, room.unit * jnp.exp(coordinates[-1]), bounded)
+    floor = jnp.where(room.is_tied, 0.0, room.floor)
+    return _place(room.parent, root, (floor, tightness, share, jax.nn.sigmoid(-coordinates)))
+
+
+@jax.jit
+def odds_at(room: Room, ages: Array) -> tuple[Array, Array]:
+    """Return each free node's odds and their derivative by its age; 1 and 1 for other nodes."""
+    height = jnp.where(room.is_free, ages - room.floor, 0.0)
+    has_parent = room.is_free & (room.parent >= 0)
+    nearness = has_parent / jnp.where(has_parent, ages[room.parent] - ages, 1.0)
+    nearness = jnp.stack([nearness, room.tightness / (1 - height * room.tightness)])
+    total = nearness.sum(0) + ((room.parent < 0) & (room.tightness == 0)) / room.unit
+    slope = total + height * (nearness**2).sum(0)
+    return jnp.where(room.is_free, height * total, 1.0), jnp.where(room.is_free, slope, 1.0)
+
+
+@jax.jit
+def is_allowed(room: Room, ages: Array) -> Array:
+    """Say whether ages keep to their limits, and each node is no older than its parent."""
+    above = jnp.where(room.parent < 0, jnp.inf, ages[room.parent])
+    fits = (ages >= room.floor) & (ages <= room.ceiling) & (ages <= above)
+    return (fits & (~room.is_tied | (ages == above))).all()

@@ -1,0 +1,111 @@
+"""A dated tree with its uncertainty, and calibrations beside what they amount to."""
+
+from typing import Any, Unpack
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.patches import Patch
+from scipy.ndimage import gaussian_filter1d
+
+from phylo_ppl.analyses.dates import Ages, calibration_draws
+from phylo_ppl.analyses.draws import Draws
+from phylo_ppl.analyses.regression import check_probability
+from phylo_ppl.data import Tree
+from phylo_ppl.inference.problem import ModelFunction
+from phylo_ppl.maps.annotated import shortest_intervals
+from phylo_ppl.plots.axes import new_axes, style_chart
+from phylo_ppl.plots.canvas import Canvas, TreeOptions
+from phylo_ppl.plots.colors import Palette
+from phylo_ppl.plots.inputs import plain_space
+from phylo_ppl.plots.keys import state_key
+from phylo_ppl.plots.text import FONT_SIZE, PLAIN
+from phylo_ppl.plots.trees import BRANCH_GREY
+
+_BARS = {"Estimated": "#56B4E9", "Calibrated": "#E69F00", "Fossil": "#009E73"}
+_CURVES = {
+    "stated": ("Stated", "#999999"),
+    "effective": ("Effective prior", "#E69F00"),
+    "posterior": ("Posterior", "#0072B2"),
+}
+
+
+def plot_dated_tree(
+    model: ModelFunction,
+    idata: Draws,
+    tree: Tree | None = None,
+    data: Any = None,
+    *,
+    site: str | None = None,
+    prob: float = 0.95,
+    **options: Unpack[TreeOptions],
+) -> Axes:
+    """Draw `dated_tree`, with a bar for the HPD interval of each ancestor and fossil.
+
+    The first arguments are those of `age_table`, and `options` those of `plot_tree`.
+    """
+    check_probability(prob)
+    ages = Ages.find(model, idata, tree, data, site)
+    tree, limits = ages.dated_tree, ages.limits
+    intervals = shortest_intervals(ages.draws.T, prob)
+    kinds = np.zeros(tree.num_nodes, int)
+    kinds[limits.nodes(tree)] = [1 + limit.is_fossil for limit in limits.all]
+    # The bar of a sampled ancestor is at its parent.
+    nodes = np.flatnonzero((np.ptp(intervals, axis=1) > 0) & ~limits.masks(tree)[1])
+    used = [name for kind, name in enumerate(_BARS) if kind in kinds[nodes]]
+    title = f"{100 * prob:g}% HPD"
+    keys = (
+        [state_key(Palette.of(plain_space(used), [_BARS[n] for n in used]), title)] if used else []
+    )
+
+    root, oldest = ages.medians[-1], max(intervals.max(), ages.medians[-1])
+    canvas = Canvas(tree, keys, ages=(root, oldest), **options)
+    canvas.paint_branches(np.tile(BRANCH_GREY, (tree.num_nodes, 1)))
+    bars = canvas.shape.points(oldest - intervals[nodes], canvas.places.rows[nodes, None])
+    width = float(np.clip(0.45 * canvas.row_height, 1, 7))
+    colors = np.array(list(_BARS.values()))[kinds[nodes]]
+    canvas.add(LineCollection(list(bars), colors=colors, lw=width, alpha=0.6, zorder=3, gid="bars"))
+    return canvas.ax
+
+
+def plot_calibrations(
+    model: ModelFunction,
+    prior: Draws,
+    posterior: Draws | None = None,
+    tree: Tree | None = None,
+    data: Any = None,
+    *,
+    site: str | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw each calibration as stated, with its effective prior and its posterior.
+
+    The arguments are those of `calibration_table`. Each row is scaled to its highest peak.
+    """
+    draws = calibration_draws(model, prior, posterior, tree, data, site)
+    ax = ax or new_axes(400, 30 + 62 * len(draws), (20 + 6 * max(map(len, draws)), 38, 12, 28))
+    for row, kinds in enumerate(reversed(draws.values())):
+        curves = {kind: _density(ages) for kind, ages in kinds.items() if np.ptp(ages) > 0}
+        peak = max((density.max() for _, density in curves.values()), default=1)
+        for kind, (ages, density) in curves.items():
+            top, color = row + 0.88 * density / peak, _CURVES[kind][1]
+            ax.fill_between(ages, row, top, fc=(color, 0.3), ec=color, lw=1, gid=kind)
+        if not curves:
+            ax.vlines(kinds["effective"][0], row, row + 0.88, _CURVES["stated"][1])
+    style_chart(ax, "Time before present", None)
+    ax.set_yticks(np.arange(len(draws)) + 0.2, list(reversed(draws)), **PLAIN)
+    ax.set(ylim=(-0.05, len(draws)), xlim=(ax.get_xlim()[1], max(ax.get_xlim()[0], 0)))
+    shown = [look for kind, look in _CURVES.items() if any(kind in own for own in draws.values())]
+    handles = [Patch(fc=(color, 0.3), ec=color, label=label) for label, color in shown]
+    place: dict[str, Any] = {"loc": "lower left", "bbox_to_anchor": (0, 1), "ncols": 3}
+    ax.legend(handles=handles, frameon=False, fontsize=FONT_SIZE, **place)
+    return ax
+
+
+def _density(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Smooth a histogram, mirrored at its ends so that a hard bound stays sharp."""
+    low, high = np.quantile(draws, [0.001, 0.995])
+    density, edges = np.histogram(draws, 300, (low, high), density=True)
+    width = 0.7 * np.ptp(np.quantile(draws, [0.25, 0.75])) * len(draws) ** -0.2
+    smooth = gaussian_filter1d(density, max(300 * width / (high - low), 1), mode="reflect")
+    return (edges[:-1] + edges[1:]) / 2, smooth

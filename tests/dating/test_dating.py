@@ -1,0 +1,161 @@
+import arviz as az
+import dendropy
+import jax
+import matplotlib.pyplot as plt
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+import xarray as xr
+from numpyro.infer.util import log_density
+from scipy import stats
+
+import phylo_ppl as pp
+from phylo_ppl.inference.likelihood import likelihood_sites
+from phylo_ppl.inference.problem import Problem, is_data, is_latent
+from phylo_ppl.inference.target import Point, Target
+
+pytestmark = pytest.mark.filterwarnings("ignore::phylo_ppl.ConvergenceWarning")
+
+TREE = pp.Tree.from_newick("((A,B),C);")
+CALIBRATIONS = {"root": (4, 10), "AB": (["A", "B"], dist.Normal(7.0, 2.0))}
+QUIET = {"seed": 1, "progress_bar": False}
+
+
+def measured(tree, age):
+    dated = pp.node_ages("ages", tree, lambda dated: pp.BirthDeath(dated, 0.2, 0), CALIBRATIONS)
+    numpyro.sample("age", dist.Normal(dated.branching_times[0], 1.0), obs=age)
+    numpyro.sample("unused", dist.Normal())
+
+
+def quadrature():
+    """Return a grid of both ages, with the prior's weights."""
+    inner, root = np.meshgrid(np.arange(0.0025, 10, 0.005), np.arange(4.005, 10, 0.01))
+    weights = (inner < root) * np.exp(-0.2 * (inner + 2 * root)) * stats.norm.pdf(inner, 7, 2)
+    return np.array([inner, root]), weights / weights.sum()
+
+
+@pytest.fixture(scope="module")
+def prior():
+    return pp.effective_prior(measured, TREE, 3.0, num_chains=2, num_samples=3000, **QUIET)
+
+
+def test_the_effective_prior_is_the_product_cut_off_by_ancestry(prior):
+    grid, weights = quadrature()
+    ages = prior.posterior["ages"].sel(node=[3, 4])
+    errors = (ages.mean(["chain", "draw"]) - (grid * weights).sum((1, 2))) / az.mcse(ages)
+    assert (abs(errors) < 4).all()
+    assert list(prior.posterior) == ["ages"]
+    medians = pp.calibration_table(measured, prior)["median"]
+    assert medians["AB", "stated"] == pytest.approx(7, abs=0.03)
+    assert medians["AB", "effective"] == np.median(ages.sel(node=3)) < 5.5
+
+
+def test_calibrations_count_as_prior():
+    problem = Problem.checked(measured, TREE, 3.0)
+    assert problem.inspect(lambda trace: likelihood_sites(trace, None)) == ("age",)
+    target, point = Target(problem.bind(), {"ages": (2,), "unused": ()}), Point(np.zeros(3), {})
+    potential = jax.jit(lambda power: target.tempered(power).potential(point))
+    # At these coordinates the root is 7, and the other node half of that.
+    assert potential(0.0) - potential(1.0) == pytest.approx(stats.norm.logpdf(3, 3.5))
+    with pytest.raises(pp.DataError, match="'ages' holds random effects"):
+        pp.maximum_likelihood(measured, TREE, 3.0)
+
+
+def test_the_table_the_file_and_the_plot_show_the_same_intervals(prior, tmp_path):
+    table = pp.age_table(measured, prior)
+    intervals = table[["lower", "upper"]].to_numpy()
+    expected = az.hdi(prior.posterior["ages"].sel(node=[3, 4]), prob=0.95)
+    np.testing.assert_allclose(intervals, expected)
+    np.testing.assert_allclose(pp.dated_tree(measured, prior).branching_times, table["median"])
+
+    pp.write_dated_tree(measured, prior, tmp_path / "dated.nex")
+    root = dendropy.Tree.get(path=tmp_path / "dated.nex", schema="nexus").seed_node
+    assert list(map(float, root.annotations.get_value("height_95%_HPD"))) == list(intervals[1])
+    assert root.distance_from_tip() == pytest.approx(table["median"][4])
+
+    ax = pp.plot_dated_tree(measured, prior)
+    (bars,) = (part for part in ax.collections if part.get_gid() == "bars")
+    np.testing.assert_allclose(np.array(bars.get_segments())[..., 0], intervals)
+    assert ax.get_xlim()[0] > intervals.max()
+    ax = pp.plot_calibrations(measured, prior, prior)
+    assert [part.get_gid() for part in ax.collections] == ["stated", "effective", "posterior"] * 2
+    plt.close("all")
+
+
+def test_the_ages_of_an_extinct_clade_count_from_the_present(tmp_path):
+    model = pp.models.dating(fossils={"A": 70, "B": (80, 90), "C": 75})
+    draws = xr.Dataset({"ages": (["draw", "node"], [[70.0, 85, 75, 95, 100]] * 2)})
+    pp.write_dated_tree(model, draws, tmp_path / "dated.nex", TREE)
+    root = pp.read_tree(tmp_path / "dated.nex").annotations[-1]
+    assert (root["age"], root["height"]) == (100, 30)
+    ax = pp.plot_dated_tree(model, draws, TREE)
+    (branches,) = (part for part in ax.collections if part.get_gid() == "branches")
+    ends = np.concatenate([path.vertices[:, 0] for path in branches.get_paths()])
+    assert (np.nanmin(ends), np.nanmax(ends)) == pytest.approx((70, 100))
+    plt.close("all")
+
+
+def test_the_prior_of_tip_dating_is_the_process_and_holds_in_any_unit():
+    tree, ancestors = pp.ancestors_as_tips(pp.Tree.from_newick("(((A:2)Anc:1,F:2):2,B:5);"))
+
+    def log_prior(unit):
+        fossils = {"Anc": (unit, 3 * unit), "F": (unit / 2, 2 * unit)}
+        model = pp.models.dating(fossils=fossils, sampled_ancestors=ancestors)
+        values = dict.fromkeys(["diversification", "fossilization"], 0.3 / unit)
+        values |= {"turnover": 0.25, "ages": unit * tree.ages}
+        return jax.jit(lambda values: log_density(model, (tree, None), {}, values)[0])(values)
+
+    expected = pp.FossilizedBirthDeath(tree, 0.4, 0.1, 0.3).log_prob(tree.ages)
+    expected += stats.lognorm.logpdf(5, np.log(5), scale=4)
+    expected += stats.lognorm.logpdf(1.5, np.log([5, 10]), scale=[np.log(4), 1]).sum()
+    assert log_prior(1.0) == pytest.approx(expected + 2 * np.log(5))
+    # It is a density of four ages and two rates.
+    assert log_prior(1000.0) == pytest.approx(log_prior(1.0) - 2 * np.log(1000))
+
+
+@pytest.mark.parametrize(
+    ("clock", "own"),
+    [
+        ("strict", []),
+        ("uncorrelated", ["branch_sd", "branch_deviates", "branch_deviates_counts"]),
+        ("autocorrelated", ["drift_sd", "branch_deviates", "branch_deviates_counts"]),
+        ("local", ["shifts"]),
+    ],
+)
+def test_each_clock_dates_fossils_by_morphology_and_dna(data_dir, clock, own):
+    tree, data, fossils, ancestors = pp.datasets.fossil_bears()
+    model = pp.models.dating(fossils=fossils, sampled_ancestors=ancestors, clock=clock)
+
+    def read(trace):
+        return [[name for name, site in trace.items() if is_kind(site)] for is_kind in kinds]
+
+    kinds = is_latent, is_data
+    latent, observed = Problem.checked(model, tree, data).inspect(read)
+    rates = ["diversification", "turnover", "fossilization", "clock_rate"]
+    assert latent[: 6 + len(own)] == ["ages", *rates, *own, "rate_shares"]
+    assert observed == ["morphology", "dna"]
+
+
+def test_dates_are_recovered_from_precise_branch_lengths():
+    truth = pp.simulate_tree(0.1, num_tips=8, seed=3)
+    rng = np.random.default_rng(1)
+    # Lengths with errors of 3%, for a likelihood that compiles quickly.
+    lengths = np.log(0.01 * truth.branch_lengths[:-1]) + rng.normal(0, np.hypot(0.03, 0.1), 14)
+
+    def model(tree, lengths):
+        root = {"root": float(truth.height)}
+        dated = pp.node_ages("ages", tree, lambda dated: pp.BirthDeath(dated, 0.1, 0), root)
+        sd = numpyro.sample("sd", dist.Exponential(2.0))
+        rates = 0.01 * pp.clocks.uncorrelated("z", dated, sd, changes=100.0)
+        logs = jax.numpy.log((rates * dated.branch_lengths)[:-1])
+        numpyro.sample("lengths", dist.Normal(logs, 0.03), obs=lengths)
+
+    idata = pp.fit(model, truth, lengths, num_chains=1, log_likelihood=False, **QUIET)
+    ages = idata.posterior["ages"].values[0, :, 8:-1]
+    assert (abs(ages.mean(0) - truth.branching_times[:-1]) < 3.5 * ages.std(0)).all()
+    assert (ages.std(0) < 0.15 * ages.mean(0)).all()
+    # The mass matrix has learnt 35 tightly correlated parameters.
+    assert idata.attrs["dense_mass"]
+    assert idata.sample_stats["n_steps"].mean() < 40
+    assert az.ess(idata.posterior["sd"]) > 100
