@@ -103,7 +103,7 @@ def report_agreement(ours, theirs):
         f"tree length {means[0][-2]:.3f} (MrBayes {means[1][-2]:.3f}), shape {means[0][-1]:.3f} "
         f"({means[1][-1]:.3f}). Of {len(scores)} means, the differences are at most "
         f"{abs(scores).max():.1f} Monte Carlo errors, with a root mean square of "
-        f"{np.sqrt(np.mean(scores**2)):.2f}. Ratios of sds: {ratios.min():.2f} to {ratios.max():.2f}."
+        f"{np.sqrt(np.mean(scores**2)):.2f}. Sd ratios: {ratios.min():.2f} to {ratios.max():.2f}."
     )
 
 

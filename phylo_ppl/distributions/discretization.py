@@ -1,18 +1,18 @@
 """A continuous distribution of rates, cut into classes of equal probability."""
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from jax import lax
 from jax.scipy import special
-from scipy.special import ndtri
+from scipy.special import gammainc, gammaincinv, gammaln, ndtri
 
 from phylo_ppl.data.arrays import Array
 from phylo_ppl.data.errors import DataError, check_choice
-
-# Below this log x, the leading term of the gamma distribution function is exact to rounding.
-_TINY_LOG = -40.0
+from phylo_ppl.distributions.interpolation import interpolated
 
 
 def discretize(distribution: dist.Distribution, num_classes: int, method: str = "median") -> Array:
@@ -41,27 +41,25 @@ def discretize(distribution: dist.Distribution, num_classes: int, method: str = 
     if isinstance(distribution, dist.Exponential):
         distribution = dist.Gamma(1.0, distribution.rate)
 
-    # `below` is the share of the mean that lies below each inner edge.
     if isinstance(distribution, dist.Gamma):
-        shape, rate = _with_class_axis(distribution.concentration, distribution.rate)
-        if method == "median":
-            return jnp.exp(_log_gamma_quantile(shape, middles)) / rate
-        below = special.gammainc(shape + 1, jnp.exp(_log_gamma_quantile(shape, edges)))
-    elif isinstance(distribution, dist.LogNormal):
+        shape = jnp.asarray(distribution.concentration, float)
+        return (
+            _gamma_of_mean_one(shape, num_classes, method) * (shape / distribution.rate)[..., None]
+        )
+    if isinstance(distribution, dist.LogNormal):
         loc, scale = _with_class_axis(distribution.loc, distribution.scale)
         if method == "median":
             return jnp.exp(loc + scale * ndtri(middles))
-        below = special.ndtr(ndtri(edges) - scale)
-    elif method == "median":
-        levels = middles.reshape(-1, *[1] * len(distribution.batch_shape))
-        return jnp.moveaxis(distribution.icdf(levels), 0, -1)
-    else:
+        # The share of the mean that lies below each inner edge.
+        shares = jnp.diff(special.ndtr(ndtri(edges) - scale), prepend=0.0, append=1.0)
+        return shares * num_classes * jnp.exp(loc + scale**2 / 2)
+    if method == "mean":
         raise DataError(
             f"Bin means are known for Gamma, Exponential and LogNormal, not for "
             f'{type(distribution).__name__}. Use method="median".'
         )
-    shares = jnp.diff(below, prepend=0.0, append=1.0)
-    return shares * num_classes * jnp.asarray(distribution.mean)[..., None]
+    levels = middles.reshape(-1, *[1] * len(distribution.batch_shape))
+    return jnp.moveaxis(distribution.icdf(levels), 0, -1)
 
 
 def _with_class_axis(*parameters: Array) -> list[Array]:
@@ -78,37 +76,28 @@ def gamma_classes(shape: Array, num_classes: int) -> Array:
     return discretize(dist.Gamma(jnp.asarray(shape), jnp.asarray(shape)), num_classes, "mean")
 
 
-@jax.custom_jvp
-@jax.jit
-def _log_gamma_quantile(shape: Array, level: Array) -> Array:
-    """Invert the gamma distribution function, which NumPyro leaves to TensorFlow Probability."""
-    # P(X < x) <= x^shape / Gamma(shape + 1), so this start lies below the root. The log of the
-    # distribution function is concave in log x, so Newton's steps then rise to it.
-    lowest = (jnp.log(level) + special.gammaln(shape + 1)) / shape
-    # Wilson and Hilferty's approximation saves many steps for large shapes.
-    cube_root = 1 - 1 / (9 * shape) + special.ndtri(level) / (3 * jnp.sqrt(shape))
-    start = jnp.fmax(lowest, jnp.log(shape * cube_root**3))
-
-    def newton(_: Array, log_x: Array) -> Array:
-        below = special.gammainc(shape, jnp.exp(log_x))
-        return log_x - jnp.log(below / level) * below / _density_of_log(shape, log_x)
-
-    return jnp.where(lowest < _TINY_LOG, lowest, lax.fori_loop(0, 8, newton, start))
+def _gamma_of_mean_one(shape: Array, num_classes: int, method: str) -> Array:
+    logs = _steady_gamma_logs(num_classes, method)(shape) / _steadying(shape[..., None])
+    return jnp.exp(logs) if method == "median" else num_classes * jax.nn.softmax(logs)
 
 
-def _density_of_log(shape: Array, log_x: Array) -> Array:
-    return jnp.exp(shape * log_x - jnp.exp(log_x) - special.gammaln(shape))
+def _steadying(shape: Array) -> Array:
+    """Return the factor that gives a class's logarithm a limit for tiny and for huge shapes."""
+    return shape / (1 + shape) ** 0.5
 
 
-@_log_gamma_quantile.defjvp
-def _quantile_tangent(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple:
-    shape, level = primals
-    log_x = _log_gamma_quantile(shape, level)
-    safe = jnp.maximum(log_x, _TINY_LOG)
-    slope = jnp.where(
-        log_x < _TINY_LOG,
-        (special.digamma(shape + 1) - log_x) / shape,
-        -lax.igamma_grad_a(*jnp.broadcast_arrays(shape, jnp.exp(safe)))
-        / _density_of_log(shape, safe),
-    )
-    return log_x, slope * tangents[0]
+@functools.cache
+def _steady_gamma_logs(num_classes: int, method: str) -> Callable[[Array], Array]:
+    def exact(shape: np.ndarray) -> np.ndarray:
+        levels = (np.arange(num_classes) + (0.5 if method == "median" else 1)) / num_classes
+        # P(X < x) is x^shape / Gamma(shape + 1) where x is too small for a float.
+        log_tiny = (np.log(levels) + gammaln(shape + 1)) / shape
+        is_tiny, quantiles = log_tiny < -500, gammaincinv(shape, levels)
+        if method == "median":
+            values, logs = quantiles / shape, log_tiny - np.log(shape)
+        else:
+            values = num_classes * np.diff(gammainc(shape + 1, quantiles), prepend=0)
+            logs = np.log(num_classes) + (shape + 1) * log_tiny - gammaln(shape + 2)
+        return np.log(values, out=logs, where=~is_tiny) * _steadying(shape)
+
+    return interpolated(exact, 1e-4, 1e5)

@@ -1,19 +1,16 @@
 """A symmetric Dirichlet distribution of state frequencies, cut into equally likely classes."""
 
 import functools
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
-from numpy.polynomial import chebyshev
 from scipy.special import betaincinv
 
 from phylo_ppl.data.arrays import Array, is_traced
 from phylo_ppl.data.errors import DataError, check_count
 from phylo_ppl.distributions.checks import as_floats
-
-# Beyond these concentrations the classes have all but reached the corners, or the centre.
-_LOG_RANGE = np.log([0.02, 1e12])
-_DEGREE = 250
+from phylo_ppl.distributions.interpolation import interpolated
 
 
 def frequency_classes(concentration: Array, num_states: int, num_classes: int = 5) -> Array:
@@ -38,10 +35,7 @@ def frequency_classes(concentration: Array, num_states: int, num_classes: int = 
     levels = (np.arange(count) + 0.5) / count
     if num_states == 2:
         levels = 1 - (2 * np.arange(count)[::-1] + 1) / num_classes
-    # JAX has no beta quantile, so a Chebyshev series in the log concentration stands in for it.
-    place = (backend.log(concentration) - _LOG_RANGE.mean()) / np.ptp(_LOG_RANGE) * 2
-    terms = backend.cos(np.arange(_DEGREE + 1) * backend.arccos(place.clip(-1 + 1e-9, 1 - 1e-9)))
-    decay = backend.exp(terms @ _series(num_states, tuple(levels)))[:, None]
+    decay = backend.exp(_log_decay(num_states, tuple(levels))(concentration))[:, None]
     lead = backend.sqrt(-backend.expm1(-decay))
     each = (backend.exp(-decay) / (1 + lead) / num_states) + lead * np.eye(num_states)[:, None]
     if num_states > 2:
@@ -50,13 +44,13 @@ def frequency_classes(concentration: Array, num_states: int, num_classes: int = 
 
 
 @functools.cache
-def _series(num_states: int, levels: tuple[float, ...]) -> np.ndarray:
-    """Interpolate log(-log(1 - lead^2)), which is nearly straight at both ends."""
+def _log_decay(num_states: int, levels: tuple[float, ...]) -> Callable[[Array], Array]:
+    """Return log(-log(1 - lead^2)) by the concentration, which is nearly straight at both ends."""
 
-    def exact(place: np.ndarray) -> np.ndarray:
-        concentration = np.exp(_LOG_RANGE.mean() + place * np.ptp(_LOG_RANGE) / 2)[:, None]
+    def exact(concentration: np.ndarray) -> np.ndarray:
         shapes = (num_states - 1) / 2, (num_states - 1) * num_states * concentration / 2
         square, rest = betaincinv(*shapes, levels), betaincinv(*shapes[::-1], 1 - np.array(levels))
         return np.log(-np.where(square < 0.5, np.log1p(-np.minimum(square, 0.5)), np.log(rest)))
 
-    return chebyshev.chebinterpolate(exact, _DEGREE)
+    # Beyond these concentrations the classes have all but reached the corners, or the centre.
+    return interpolated(exact, 0.02, 1e12)

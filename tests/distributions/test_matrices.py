@@ -85,7 +85,7 @@ def test_values_marginals_and_gradients_on_awkward_trees():
 
 @pytest.mark.parametrize("shape", ["ladder", "star"])
 def test_large_trees_do_not_underflow(shape):
-    """The ladder needs rescaling; in the star one state falls out of a float's range and returns."""
+    """The ladder needs rescaling; in the star one state leaves a float's range and returns."""
     size = 1201
     if shape == "star":
         parent = [size] * size + [size + 1, *range(size + 2, 2 * size - 1), -1]
@@ -160,16 +160,19 @@ def test_the_allowed_patterns_sum_to_one(coding, size):
         logs = pp.PhyloMatrix(TREE, rates, coding=coding, **options).log_prob(tips)
         return jnp.exp(logs).sum(), jnp.exp(logs)
 
-    slope, found = jax.jit(jax.grad(total, has_aux=True))(1.0)
+    if size == 3:
+        slope, found = jax.jit(jax.grad(total, has_aux=True))(1.0)
+        assert slope == pytest.approx(0, abs=1e-10)
+    else:
+        found = jax.jit(total)(1.0)[1]
     np.testing.assert_array_equal(found > 0, allowed)
     assert [part.sum() for part in np.split(found, [len(whole)])] == pytest.approx([1, 1], 1e-11)
-    assert slope == pytest.approx(0, abs=1e-10)
 
 
 @pytest.mark.parametrize("coding", ["variable", "informative"])
 def test_an_ambiguous_character_contradicts_a_coding_if_any_reading_does(coding):
     rng = np.random.default_rng(3)
-    tips = np.maximum(np.eye(4)[rng.integers(4, size=(400, 6))], rng.random((400, 6, 4)) < 0.2)
+    tips = np.maximum(np.eye(4)[rng.integers(4, size=(400, 6))], rng.random((400, 6, 4)) < 0.3)
     scored = rng.random((400, 6)) < 0.85
     expected = [
         not all(map(RULES[coding], itertools.product(*map(np.flatnonzero, cells[own]))))

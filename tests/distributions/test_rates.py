@@ -86,3 +86,11 @@ def test_classes_and_their_slopes_agree_with_scipy(ours, theirs, points, method)
 def test_any_quantile_function_gives_medians_with_batch_axes():
     found = jax.jit(lambda: rates.discretize(dist.Uniform(0.0, np.array([4.0, 8.0])), 2))()
     assert found.tolist() == [[1, 3], [2, 6]]
+
+
+def test_gamma_classes_of_any_shape_that_a_sampler_tries():
+    shapes = np.array([1e-30, 1e-6, 1e7, 1e40, 1e300])
+    classes = np.asarray(jax.jit(lambda shape: rates.gamma_classes(shape, 4))(shapes))
+    np.testing.assert_allclose(classes[:2], [[0, 0, 0, 4]] * 2, atol=1e-12)
+    normal = -np.diff(stats.norm.pdf(stats.norm.ppf(np.arange(5) / 4))) * 4
+    np.testing.assert_allclose(classes[2:], 1 + normal / shapes[2:, None] ** 0.5, atol=1e-6)
