@@ -150,7 +150,7 @@ SAMPLER = (
     Option(
         "num_samples", "draws kept from each chain (1000; many trees: 500)", type=int, metavar="N"
     ),
-    Option("num_warmup", "draws spent on tuning (1000; many trees: 500)", type=int, metavar="N"),
+    Option("num_warmup", "draws spent on tuning (1000; many trees: 300)", type=int, metavar="N"),
     Option("num_chains", "default 4; for each of many trees, 2", type=int, metavar="N"),
     Option("seed", "the same seed gives the same results", type=int, metavar="N"),
     Option("target_accept_prob", "raise it if transitions diverge", type=float, metavar="X"),

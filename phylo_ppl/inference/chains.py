@@ -110,7 +110,8 @@ def _with_keys(convert: Callable[[Array], Array], state: State) -> State:
     return state._replace(nuts=nuts)
 
 
-@jax.jit(static_argnums=0)
+# It runs a few times only, and optimising its random number generators would take seconds.
+@jax.jit(static_argnums=0, compiler_options={"xla_backend_optimization_level": 0})
 @runs_models
 def _guess(density: Density, arrays: list[Array], given: Mapping[str, Array], seed: Array) -> Point:
     return density.target(arrays).guess(jax.random.wrap_key_data(seed), given)
@@ -201,6 +202,15 @@ def start_chain(
         if is_finite(state := _state_at(density, settings, seed, number, point)):
             break
     return state
+
+
+def compile_loop(density: Density, settings: Settings, power: float | None) -> None:
+    """Compile what `extend` runs. That needs no first state, so it can go on beside the start."""
+    arrays, key = density.problem.arrays, _key(0)
+    point = _guess.eval_shape(density, arrays, {}, key)
+    state = _initialize.eval_shape(density, settings, arrays, point, key)
+    state = jax.tree.map(lambda one: np.zeros(one.shape, one.dtype), state)
+    _advance(density, settings, arrays, state, 0, power, False)
 
 
 def is_finite(state: State) -> bool:

@@ -22,7 +22,7 @@ def fit_trees(
     data: Any,
     *,
     num_samples: int = 500,
-    num_warmup: int = 500,
+    num_warmup: int = 300,
     num_chains: int = 2,
     log_likelihood: bool = False,
     **options: Any,

@@ -41,28 +41,27 @@ class Chain:
     """Finds a better start, as a part of the first job."""
 
 
-def begin(starts: Sequence[Start], client: Client) -> Iterator[Chain]:
+def begin(starts: Sequence[Start], client: Client, power: float | None = None) -> Iterator[Chain]:
     """Yield a chain from each start. Where the data are impossible, raise in its place."""
+    jobs: dict[int, Job] = {}
+    if client is None:
+        jobs[-1] = partial(chains.compile_loop, starts[0].density, starts[0].settings, power)
+    jobs |= {n: partial(chains.start_chain, **vars(start)) for n, start in enumerate(starts)}
     states: dict[int, State] = {}
-    failed: list[int] = []
-
-    def job(position: int) -> Job | None:
-        is_wanted = position not in states and not failed
-        return partial(chains.start_chain, **vars(starts[position])) if is_wanted else None
 
     def take(position: int, state: State) -> None:
         states[position] = state
-        if not chains.is_finite(state):
-            failed.append(position)
+        if position >= 0 and not chains.is_finite(state):
+            jobs.clear()
 
-    work_through(range(len(starts)), job, take, client)
+    work_through(list(jobs), lambda position: jobs.pop(position, None), take, client)
     for position, start in enumerate(starts):
-        if position in failed:
+        if not chains.is_finite(states[position]):
             raise chains.explain_start(start.density, states[position])
         arguments = start.density, start.settings
         better = partial(chains.improved, *arguments, start.seed, start.number)
         made, improve = Stretch(states[position]), None if start.given else better
-        yield Chain(*arguments, made, start.settings.num_warmup, improve=improve)
+        yield Chain(*arguments, made, start.settings.num_warmup, power, improve)
 
 
 def advance(

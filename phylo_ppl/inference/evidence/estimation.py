@@ -155,7 +155,7 @@ def marginal_likelihood(
             starts = [
                 sampling.Start(path.density, settings, first, n, {}) for n in range(num_chains)
             ]
-            states = [chain.made.state for chain in sampling.begin(starts, client)]
+            states = [chain.made.state for chain in sampling.begin(starts, client, 1.0)]
             bar.set_description("stepping stones")
             walkers = Walkers(path, settings, states, 1.0, bar, client)
             stones, used = lay_stones(walkers, num_samples, may_fit, generator)
