@@ -25,10 +25,10 @@ from pathlib import Path
 
 from harness import in_new_process, measure, peak_megabytes
 
-FEW, SECONDS_BETWEEN_SAVES = 10, 3
+SECONDS_BETWEEN_SAVES = 3
 
 
-def fit(num_trees=100, **options):
+def fit(num_trees, **options):
     import phylo_ppl as pp
 
     trees = pp.read_trees(pp.datasets.path("primates_posterior/primates-100.nex"))
@@ -46,10 +46,10 @@ def compared(fits, path):
     return f"{same} of {len(fits)} trees have the same draws"
 
 
-def analyse(path, began):
+def analyse(path, num_trees, began):
     import phylo_ppl as pp
 
-    fits = fit()
+    fits = fit(num_trees)
     wall, cpu = time.time() - began, time.process_time()
     print(f"fit_trees: {wall:.0f} s, {cpu:.0f} CPU s, {peak_megabytes():.0f} MB")
     table = pp.convergence_table(fits)
@@ -61,11 +61,11 @@ def analyse(path, began):
     print(f"save: {measure(pp.save, fits, path).wall:.1f} s, {path.stat().st_size / 1e6:.0f} MB")
 
 
-def local(path):
+def local(path, num_trees):
     with tempfile.TemporaryDirectory() as cache:
         os.environ["JAX_COMPILATION_CACHE_DIR"] = cache
         os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
-        in_new_process(analyse, path, time.time())
+        in_new_process(analyse, path, num_trees, time.time())
 
 
 def done_by(progress):
@@ -73,7 +73,7 @@ def done_by(progress):
     return tuple(map(int, [(0, 1), *re.findall(r"(\d+)/(\d+) ", progress)][-1]))
 
 
-def dask(path):
+def dask(path, num_trees):
     from distributed import Client, LocalCluster
 
     workers = {"n_workers": 2, "threads_per_worker": 1, "silence_logs": 100}
@@ -81,7 +81,7 @@ def dask(path):
         LocalCluster(host="127.0.0.1", dashboard_address=None, **workers) as cluster,
         Client(cluster) as client,
     ):
-        print("two workers:", compared(fit(FEW, client=client), path), flush=True)
+        print("two workers:", compared(fit(num_trees, client=client), path), flush=True)
         victim, bar, killed_at = min(client.run(os.getpid).values()), io.StringIO(), []
 
         def kill_midway():
@@ -92,23 +92,24 @@ def dask(path):
 
         threading.Thread(target=kill_midway, daemon=True).start()
         with contextlib.redirect_stderr(bar):
-            fits = fit(client=client, progress_bar=True)
+            fits = fit(num_trees, client=client, progress_bar=True)
         print(f"one killed at {killed_at[0]:.0%}:", compared(fits, path))
 
 
-def fit_with_log(folder, log):
+def fit_with_log(num_trees, folder, log):
     with log.open("w") as file, contextlib.redirect_stderr(file):
-        fit(FEW, checkpoint=folder, checkpoint_seconds=SECONDS_BETWEEN_SAVES, progress_bar=True)
+        saving = {"checkpoint": folder, "checkpoint_seconds": SECONDS_BETWEEN_SAVES}
+        fit(num_trees, progress_bar=True, **saving)
 
 
-def resume(path):
+def resume(path, num_trees):
     import numpy as np
 
     with tempfile.TemporaryDirectory() as name:
         folder, log = Path(name, "checkpoint"), Path(name, "log")
         log.touch()
         spawn = multiprocessing.get_context("spawn")
-        (process := spawn.Process(target=fit_with_log, args=(folder, log))).start()
+        (process := spawn.Process(target=fit_with_log, args=(num_trees, folder, log))).start()
         while (done := done_by(log.read_text()))[0] < done[1] / 2 and process.is_alive():
             time.sleep(0.05)
         process.kill()
@@ -120,7 +121,7 @@ def resume(path):
             f"killed after {done[0]} of {done[1]} iterations, {age:.1f} s after a save; "
             f"lost {done[0] - sum(sizes)}, where the chunks hold {sizes}"
         )
-        print("resumed:", compared(fit(FEW, checkpoint=folder), path))
+        print("resumed:", compared(fit(num_trees, checkpoint=folder), path))
 
 
 if __name__ == "__main__":
@@ -128,5 +129,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("step", choices=steps)
     parser.add_argument("path", type=Path, help="where `local` saves its fits")
+    parser.add_argument("--trees", type=int, default=100, help="use only the first so many")
     arguments = parser.parse_args()
-    steps[arguments.step](arguments.path)
+    steps[arguments.step](arguments.path, arguments.trees)
