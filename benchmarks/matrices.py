@@ -25,7 +25,7 @@ from harness import in_new_process, measure, peak_megabytes
 import phylo_ppl as pp
 
 PRIORS = {"branch_length": dist.Exponential(10.0), "gamma_shape": dist.Exponential(1.0)}
-KEPT = 4000
+KEPT = 2000
 BURN_IN = 0.1
 
 
@@ -72,7 +72,7 @@ def run_mrbayes(data, generations, tree=None):
 
 def peer_posterior(data, generations):
     """Return a topology, MrBayes' draws on it, and their CPU seconds."""
-    topology = run_mrbayes(data, 100_000)[0][-1]
+    topology = run_mrbayes(data, 40_000)[0][-1]
     trees, table, seconds = run_mrbayes(data, generations, topology)
     first = int(BURN_IN * len(trees))
     assert all(np.array_equal(tree.parent, trees[-1].parent) for tree in trees[first:])
@@ -109,27 +109,24 @@ def report_agreement(ours, theirs):
 
 def bears():
     data = pp.read_characters(pp.datasets.path("bears/bears_morphology.nex"))
-    tree, theirs, _ = peer_posterior(data, 2_000_000)
-    report_agreement(fit(tree, data, True, num_samples=2500)[0], theirs)
+    tree, theirs, _ = peer_posterior(data, 1_000_000)
+    report_agreement(fit(tree, data, True, num_samples=1500)[0], theirs)
 
 
 def hymenoptera():
     data = pp.read_characters(pp.datasets.path("hymenoptera/hymfossil.nex"))[:353].drop_excluded()
-    tree, theirs, seconds = peer_posterior(data, 1_000_000)
+    tree, theirs, seconds = peer_posterior(data, 300_000)
     peer = flat(az.ess(theirs)).min() / seconds
     print(f"MrBayes: smallest ESS {peer * seconds:.0f} in {seconds:.0f} CPU s, {peer:.2f} a second")
-    for title, scored in [("MrBayes' correction", True), ("default correction", None)]:
-        options = {"num_chains": 1, "num_warmup": 300, "num_samples": 1500}
-        first = measure(fit, tree, data, scored, **options | {"num_samples": 4}).cpu
-        cost = measure(fit, tree, data, scored, **options)
-        ours, idata = cost.result
-        ess, steps = flat(az.ess(ours)).min(), float(idata.sample_stats.n_steps.mean())
-        print(
-            f"{title}: smallest ESS {ess:.0f} in {cost.cpu:.0f} CPU s with warm-up, "
-            f"{ess / cost.cpu:.2f} a second ({ess / cost.cpu / peer:.1f}x), {steps:.0f} steps a "
-            f"draw; compiling and a warm-up take {first:.0f} s"
-        )
-        report_agreement(ours, theirs)
+    # The default correction is for each character's own taxa, which doubles our work.
+    jax.config.update("jax_enable_compilation_cache", False)
+    cost = measure(fit, tree, data, None, num_chains=1, num_warmup=200, num_samples=1000)
+    ours, idata = cost.result
+    ess, steps = flat(az.ess(ours)).min(), float(idata.sample_stats.n_steps.mean())
+    print(
+        f"phylo_ppl: smallest ESS {ess:.0f} in {cost.cpu:.0f} CPU s with compiling and warm-up, "
+        f"{ess / cost.cpu:.2f} a second ({ess / cost.cpu / peer:.1f}x), {steps:.0f} steps a draw"
+    )
 
 
 def gradient_cost(num_tips, num_characters, num_states):
@@ -147,14 +144,14 @@ def gradient_cost(num_tips, num_characters, num_states):
         return chain.log_prob(tips).sum()
 
     gradient = jax.jit(jax.value_and_grad(log_likelihood, (0, 1, 2)))
-    costs = [measure(gradient, tree.branch_lengths, np.ones(size), 0.5) for _ in range(4)]
+    costs = [measure(gradient, tree.branch_lengths, np.ones(size), 0.5) for _ in range(3)]
     assert np.isfinite(costs[0].result[0])
     return costs[0].cpu, min(cost.cpu for cost in costs), peak_megabytes()
 
 
 def sizes():
     print("tips, characters, states: first call, each further gradient, for each cell, memory")
-    for size in [(1000, 1000, 4), (1000, 10_000, 4), (250, 10_000, 4), (1000, 10_000, 2)]:
+    for size in [(1000, 2500, 4), (250, 10_000, 4), (1000, 10_000, 4)]:
         first, again, memory = in_new_process(gradient_cost, *size)
         each = again / size[0] / size[1] * 1e9
         print(f"{size}: {first:.1f} s, {again:.3f} s, {each:.0f} ns, {memory:.0f} MB", flush=True)

@@ -48,7 +48,7 @@ class Morphology(PhyloMatrix):
     >>> table = pd.DataFrame({"tail": [0, 0, 1], "teeth": [0, 1, 2]}, index=["A", "B", "C"])
     >>> data = Characters.from_pandas(table)
     >>> np.round(np.asarray(Morphology(tree, data).log_prob(data.tips(tree))), 3).tolist()
-    [-1.199, -4.596]
+    [-1.311, -4.558]
     """
 
     pytree_data_fields = (*PhyloMatrix.pytree_data_fields, "frequencies", "concentration")

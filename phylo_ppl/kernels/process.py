@@ -37,7 +37,7 @@ class Process:
         """Return the arrays that `branches` takes, each with the number of its event axes."""
         times = self.branch_lengths
         if self.branch_rates is not None:
-            times = times * self.branch_rates.at[..., -1].set(0.0)
+            times = times * jnp.asarray(self.branch_rates).at[..., -1].set(0.0)
         return [(off_diagonal(self.rates), 2), (times, 1)]
 
     def branches(self, *arguments: Array) -> "Branches":

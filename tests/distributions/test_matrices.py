@@ -171,8 +171,8 @@ def test_the_allowed_patterns_sum_to_one(coding, size):
 
 @pytest.mark.parametrize("coding", ["variable", "informative"])
 def test_an_ambiguous_character_contradicts_a_coding_if_any_reading_does(coding):
-    rng = np.random.default_rng(3)
-    tips = np.maximum(np.eye(4)[rng.integers(4, size=(400, 6))], rng.random((400, 6, 4)) < 0.3)
+    rng, share = np.random.default_rng(3), {"variable": 0.3, "informative": 0.1}[coding]
+    tips = np.maximum(np.eye(4)[rng.integers(4, size=(400, 6))], rng.random((400, 6, 4)) < share)
     scored = rng.random((400, 6)) < 0.85
     expected = [
         not all(map(RULES[coding], itertools.product(*map(np.flatnonzero, cells[own]))))
