@@ -49,7 +49,7 @@ print(pp.skyline_search(tree, 0, richness=richness))
 # %%
 model = pp.models.skyline("estimated")
 print(model)
-idata = pp.fit(model, tree, richness, num_warmup=200, seed=1)
+idata = pp.fit(model, tree, richness, num_warmup=200, num_samples=2500, seed=1)
 print(idata.posterior["num_shifts"].to_series().value_counts(normalize=True).sort_index())
 
 # %%
@@ -61,6 +61,9 @@ pp.plot_rates_through_time(rates, "net_diversification", ax=axes[2])
 plt.show()
 
 # %% [markdown]
+# Over four fifths of the posterior is on no shift, and the median rates are level. Speciation and
+# extinction have wide bands, but their difference is known well, at about 0.075.
+#
 # ## How far to trust it
 #
 # The curve of lineages flattens towards the present only because young splits lie within genera,

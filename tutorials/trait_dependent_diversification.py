@@ -67,12 +67,13 @@ pp.plot_maps(maps)
 print(pp.compare_diversification(tree, trait, sampling_fraction=SAMPLED))
 
 # %% [markdown]
-# Read the verdict before the posterior above. The gap between BiSSE and constant rates says only
-# that rates vary; the gap between BiSSE and CID-2 says whether they vary with the trait.
+# BiSSE beats constant rates by 9 AIC units, but that says only that rates vary. CID-2 fits as well
+# as BiSSE, so they need not vary with the trait, however sure the posterior above seemed.
 #
 # ## What a real effect looks like
 #
-# Here is a clade of the same size in which the trait does matter, and has changed many times.
+# Here is a clade of the same size in which the trait does matter, and has changed many times. Now
+# BiSSE beats CID-2 by a wide margin.
 
 # %%
 clade = pp.simulate_sse(
