@@ -80,7 +80,7 @@ differs = (on_stem.sum(["from_state", "to_state"]) % 2).mean(["chain", "draw"]).
 print(differs[differs > 0.8].round(2).rename("P(changed on the stem)").to_string())
 
 # %% [markdown]
-# The fossils lack many characters, and the model predicts those cells like any ancestor's:
+# Here is the surest of them. A tip whose cell is missing would be predicted like any ancestor.
 
 # %%
 character = differs.idxmax()

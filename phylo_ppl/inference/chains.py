@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from phylo_ppl.data import DataError
-from phylo_ppl.distributions import SSE
+from phylo_ppl.distributions import SSE, BranchLengths
 from phylo_ppl.distributions.ages import NodeAges
 from phylo_ppl.inference import kernel, laplace, packing
 from phylo_ppl.inference.compilation import Program, runs_models
@@ -29,6 +29,9 @@ _SECONDS_A_CALL = 0.1
 _ATTEMPTS = 100
 _MOST_FOR_LAPLACE = 100
 _FASTEST_GROWTH = 10
+# A dense mass matrix learns correlations, but needs more warm-up as the parameters grow. Ages are
+# all tied together, and so are the lengths of a small tree, whose scale the data hardly fix.
+_MOST_DENSE = {NodeAges: 1000, BranchLengths: 100}
 
 type Draws = tuple[dict[str, Any], dict[str, np.ndarray]]
 """The values of the sites, and the sample stats. Draws of rate shifts are `packing.Packed`."""
@@ -47,8 +50,8 @@ class Density:
     """The most draws that one call of `_advance` may make."""
     is_costly: bool = field(default=False, compare=False)
     """Whether each step solves differential equations, so that a good start pays."""
-    has_ages: bool = field(default=False, compare=False)
-    """Whether ages are among the parameters, which ties most of them together."""
+    most_dense: int = field(default=0, compare=False)
+    """Up to how many parameters the mass matrix is dense by default."""
 
     @classmethod
     def of(cls, problem: Problem) -> "Density":
@@ -56,8 +59,8 @@ class Density:
 
         def read(trace: Trace) -> tuple[Density, dict[str, Any]]:
             is_costly = any(isinstance(chain_of(site), SSE) for site in trace.values())
-            has_ages = any(isinstance(site.get("fn"), NodeAges) for site in trace.values())
-            density = cls(problem, *plan(trace), is_costly=is_costly, has_ages=has_ages)
+            most_dense = max(_MOST_DENSE.get(type(site.get("fn")), 20) for site in trace.values())
+            density = cls(problem, *plan(trace), is_costly=is_costly, most_dense=most_dense)
             values = {move.site: jnp.asarray(trace[move.site]["value"]) for move in density.moves}
             return density, {n: np.zeros(v.shape, v.dtype) for n, v in values.items()}
 

@@ -29,9 +29,6 @@ from phylo_ppl.inference.parallel import progress
 from phylo_ppl.inference.problem import ModelFunction, Problem, stored_name
 from phylo_ppl.io.files import FilePath
 
-# A dense mass matrix learns correlations, but needs more warm-up as the parameters grow.
-_MOST_FOR_DENSE_MASS = 20
-_MOST_FOR_DENSE_AGES = 1000
 _DECIDING_PACKAGES = ("phylo_ppl", "numpyro", "jax")
 
 
@@ -78,7 +75,7 @@ def fit(
     progress_bar : bool
     target_accept_prob, max_tree_depth, dense_mass
         As for `numpyro.infer.NUTS`. The mass matrix is dense by default up to 20 parameters,
-        or 1,000 in a model of ages.
+        100 with `BranchLengths`, or 1,000 with `NodeAges`.
         The target is 0.9, unless a ready-made model asks for more.
     init_values : dict or list of dict, optional
         The first values of any sites, for all chains or for each. By default they are dispersed
@@ -321,8 +318,7 @@ def sampler_settings(
     if not 0 < target_accept_prob < 1:
         raise DataError(f"target_accept_prob={target_accept_prob!r} must lie between 0 and 1.")
     if dense_mass is None:
-        most = _MOST_FOR_DENSE_AGES if density.has_ages else _MOST_FOR_DENSE_MASS
-        dense_mass = 1 < density.size <= most
+        dense_mass = 1 < density.size <= density.most_dense
     return Settings(num_warmup, target_accept_prob, max_tree_depth, dense_mass)
 
 

@@ -132,7 +132,7 @@ def _log_likelihood(
 ) -> Array:
     found, parts = packing.for_each_job(tiles.log_likelihoods, stacks, *mixture.on_tree()), []
     for number, logs in enumerate(found[: len(mixture.blocks)]):
-        log_allowed = 0.0
+        log_allowed: Array = 0.0
         if corrections:
             weights, sets = corrections[number]
             logs, others = jnp.split(logs, [len(sets)])

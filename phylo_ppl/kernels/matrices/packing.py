@@ -92,8 +92,8 @@ class Stack:
         def matrices(chains: Chains) -> Array:
             branches = chains.matrices(times[:-1])
             root = jnp.repeat(chains.root.T, num_rates, 1)
-            ends = root, np.eye(chains.num_states)[..., None]
-            ends = tuple(jnp.broadcast_to(end, (1, *branches.shape[1:])) for end in ends)
+            identity, shape = np.eye(chains.num_states)[..., None], (1, *branches.shape[1:])
+            ends = jnp.broadcast_to(root, shape), jnp.broadcast_to(identity, shape)
             return padded(jnp.concatenate([branches, *ends]))
 
         def generators(chains: Chains) -> Array:

@@ -108,7 +108,8 @@ class _Tile(NamedTuple):
         messages = lax.dynamic_update_slice(messages, of_tips, (0, 0, 0, 0))
         start = messages, jnp.zeros_like(ring.magnitude(messages[0]))
         messages, magnitudes = lax.fori_loop(0, joins.num_joins, join, start)
-        return messages, *ring.mix(messages[self.root, 0], magnitudes)
+        logs, seed = ring.mix(messages[self.root, 0], magnitudes)
+        return messages, logs, seed
 
     def downward[T](
         self,
@@ -221,7 +222,7 @@ def _cotangents(ring: Any, tiles: Tiles, weights: Array) -> tuple[Array, Array]:
             sums += _in_lanes(lanes, lambda a, m, w: slope(a, generator, m) * w, *both, late)
         return (messages, adjoints, sums), (ring.decode(tile.tip_adjoints(adjoints)) * late).sum(2)
 
-    shape = (num_nodes - 1, tiles.times.shape[1], lanes)
+    shape: tuple[int, ...] = (num_nodes - 1, tiles.times.shape[1], lanes)
     if tiles.generators is None:
         shape = (len(tiles.matrices) * (num_nodes + 1), *tiles.matrices.shape[2:-1], lanes)
     start = tiles.buffer(ring), tiles.buffer(ring), jnp.zeros(shape)
