@@ -8,7 +8,8 @@ indicator of which holds. The script first recovers a known answer, and then fit
 characters of a matrix of Hymenoptera (Ronquist et al. 2012, as cut down by Zhang 2017).
 
 The second part reproduces nothing. The published analysis split a larger matrix into muscles,
-veins, sclerites and articulations, which the file does not mark, and it inferred the tree.
+veins, sclerites and articulations, which the file does not mark, and it inferred the tree. Mind
+also that authors tend to call the state of the outgroup 0, which by itself makes a direction.
 """
 
 import jax
@@ -31,7 +32,7 @@ CHARACTERS_A_PARTITION = 150
 def fit(tree, data, branch_lengths, partitions=None):
     process = pp.models.substitution(root="either", among_characters=None, partitions=partitions)
     model = pp.models.character_matrix(process, branch_lengths=branch_lengths)
-    options = {"num_chains": 2, "num_warmup": 500, "log_likelihood": False}
+    options = {"num_chains": 2, "num_warmup": 500, "num_samples": 2000, "log_likelihood": False}
     posterior = pp.fit(model, tree, data, seed=1, **options).posterior.to_dataset()
     # While the indicator is 0, `rf` only follows its prior.
     root = posterior["rf"].where(posterior["directional"] == 1, posterior["frequencies"])
@@ -45,7 +46,9 @@ def fit(tree, data, branch_lengths, partitions=None):
 
 
 def simulated():
-    tree = pp.simulate_tree(1.0, num_tips=40, seed=1).rescale(height=0.8)
+    # The root's frequencies show in the tips that have changed least, so the lengths are unequal.
+    tree = pp.simulate_tree(1.0, num_tips=40, seed=1)
+    tree = tree.with_branch_lengths(np.random.default_rng(1).exponential(0.04, tree.num_nodes))
     parts = []
     for key, (root, end) in zip(
         jax.random.split(jax.random.key(2), 3), TRUTH.values(), strict=True

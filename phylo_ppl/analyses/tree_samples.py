@@ -124,7 +124,7 @@ def clade_states(
             if is_continuous:
                 moments.append(placed)
     result = _mixture_summaries(moments, prob) if is_continuous else clades.means
-    coords = {**layout.isel(node=0, drop=True).coords, **clades.coords}
+    coords: dict[Any, Any] = {**layout.isel(node=0, drop=True).coords, **clades.coords}
     attrs = {"prob": prob} if is_continuous else {}
     return xr.DataArray(result, coords, layout.dims, example.name, attrs).transpose(*example.dims)
 

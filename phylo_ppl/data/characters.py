@@ -17,7 +17,7 @@ from phylo_ppl.data.character_arrays import CharacterArrays, Selection, select
 from phylo_ppl.data.coding import States, checked_states, code_columns, states_by_name
 from phylo_ppl.data.errors import DataError, count, excerpt, list_some, unknown_name
 from phylo_ppl.data.names import Interned, find_name, repeated
-from phylo_ppl.data.text_table import TextColumn, cell_text
+from phylo_ppl.data.text_table import TextColumn, as_tuple, cell_text
 from phylo_ppl.data.tree_arrays import TreeArrays
 
 if TYPE_CHECKING:
@@ -334,7 +334,8 @@ class Characters(CharacterArrays):
 
     def with_ordered(self, ordered: Selection) -> "Characters":
         """Declare which characters change only between neighbouring states; the rest are free."""
-        chosen = set(select(self.names, ordered, self.character_sets) if np.size(ordered) else [])
+        keys = ordered if isinstance(ordered, slice) else as_tuple(ordered)
+        chosen = set(select(self.names, keys, self.character_sets) if keys else [])
         info = [info._replace(ordered=place in chosen) for place, info in enumerate(self.info)]
         return self._from_arrays(self.taxa, info, self.likelihoods, self.kinds)
 

@@ -111,7 +111,7 @@ class PhyloMatrix(PhyloCTMC):
             array = getattr(self, name)
             if array is not None and (array.ndim != 1 or not array.size):
                 raise DataError(f"{name} has shape {array.shape}, but must have one axis.")
-        shape = np.shape(self.scored)
+        shape = () if self.scored is None else self.scored.shape
         if shape[-1:] not in ((), (self.tree.num_tips,)):
             raise DataError(f"scored has shape {shape}, but needs an entry for each tip.")
         return checks.common_batch_shape({"scored": shape[:-1], "characters": self._block().shape})

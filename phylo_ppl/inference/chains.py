@@ -142,13 +142,14 @@ def _first_points(
         point = guess(0, chain, attempt)
         if attempt >= _ATTEMPTS // 2 and not given:
             # Draws from a very vague prior may all be useless; NumPyro's default comes second.
-            in_box = np.random.default_rng([seed, chain, attempt]).uniform(-2, 2, density.size)
+            in_box: Any = np.random.default_rng([seed, chain, attempt]).uniform(-2, 2, density.size)
             point = point._replace(position=in_box)
         elif density.moves and chain % 2 and not attempt:
             # Such models often have several modes. Chains start in pairs, on opposite sides of
             # the prior's centre, so that chance cannot put them all on one side.
             centre = np.median([guess(1, draw).position for draw in range(31)], axis=0)
-            point = point._replace(position=2 * centre - guess(0, chain - 1, 0).position)
+            opposite: Any = 2 * centre - guess(0, chain - 1, 0).position
+            point = point._replace(position=opposite)
         yield point
 
 

@@ -152,7 +152,9 @@ def _read_chunk(path: Path, running: Sequence[Chain]) -> Iterator[tuple[Chain, i
 
         for entry in json.loads(arrays["contents"].item())["stretches"]:
             chain = running[entry["chain"]]
-            state = jax.tree.structure(chain.made.state).unflatten(map(read, entry["state"]))
+            state = jax.tree.unflatten(
+                jax.tree.structure(chain.made.state), map(read, entry["state"])
+            )
             parts = tuple(
                 tuple({name: read(stored) for name, stored in group.items()} for group in part)
                 for part in entry["parts"]

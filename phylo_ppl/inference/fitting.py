@@ -269,7 +269,8 @@ class Run:
         if not fits:
             return None
         first = next(iter(fits.values()))
-        return first if self.kind is None else self.kind(fits, first.attrs | {"seed": self.seed})
+        shared: Any = first.attrs | {"seed": self.seed}
+        return first if self.kind is None else self.kind(fits, shared)
 
     def _interruption(self, result: Any) -> str:
         fits = [result] if self.kind is None else result

@@ -53,7 +53,11 @@ def fit_trees(
     ConvergenceWarning
         If `convergence_problems` finds any.
     """
-    sizes = {"num_samples": num_samples, "num_warmup": num_warmup, "num_chains": num_chains}
+    sizes: dict[str, Any] = {
+        "num_samples": num_samples,
+        "num_warmup": num_warmup,
+        "num_chains": num_chains,
+    }
     chosen = FitOptions(**sizes, log_likelihood=log_likelihood, **options)
     trees = tree_sample(trees)
     first = Problem.checked(model, trees[0], data)
@@ -104,7 +108,11 @@ def fit_each(
     ConvergenceWarning
         If `convergence_problems` finds any.
     """
-    sizes = {"num_samples": num_samples, "num_warmup": num_warmup, "num_chains": num_chains}
+    sizes: dict[str, Any] = {
+        "num_samples": num_samples,
+        "num_warmup": num_warmup,
+        "num_chains": num_chains,
+    }
     chosen = FitOptions(**sizes, log_likelihood=log_likelihood, **options)
     labelled = _by_label(data_sets)
     trees = list(tree) if isinstance(tree, list | tuple) else [tree] * len(labelled)

@@ -20,14 +20,14 @@ _KINDS = {kind.dimension: kind for kind in (Fits, TreeFits)}
 
 def stack(fits: Fits) -> xr.DataTree:
     """Return what `unstack` undoes."""
-    alike: dict[Hashable, dict[int, xr.Dataset]] = defaultdict(dict)
+    alike: dict[tuple[str, Hashable], dict[int, xr.Dataset]] = defaultdict(dict)
     for number, fit in enumerate(fits):
         for node in fit.subtree:
             group = node.to_dataset(inherit=False)
             alike[node.path, _layout(group)][number] = group
     root = fits.attrs | {"fits_over": fits.dimension, "labels": json.dumps(fits.labels)}
     stacks = {"/": xr.Dataset(attrs=root)}
-    for (path, _), groups in alike.items():  # type: ignore[misc]
+    for (path, _), groups in alike.items():
         name = path.strip("/").replace("/", ".") or "fit"
         stacks[f"{name}_{len(stacks)}" if name in stacks else name] = _stacked(path, groups)
     return xr.DataTree.from_dict(stacks)

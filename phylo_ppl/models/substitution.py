@@ -1,7 +1,7 @@
 """How the characters of a matrix change: the part that models of lengths and of ages share."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 
 import jax.numpy as jnp
@@ -113,7 +113,8 @@ class Substitution:
         classes = self._rate_classes(parts, sample)
         options = self._gene_options(genes, sample) | self._morphology_options(others, sample)
         for name, part in parts.items():
-            own = options[name] | {"rate_classes": classes[name], "branch_rates": branch_rates}
+            own = options[name]
+            own.update(rate_classes=classes[name], branch_rates=branch_rates)
             chain = PhyloMatrix(tree, **own) if name in genes else Morphology(tree, part, **own)
             numpyro.sample(name, chain, obs=part.tips(tree))
 
@@ -143,9 +144,10 @@ class Substitution:
             bases = next(iter(genes.values())).states
             frequencies = _each(sample, "base_frequencies", genes, state=bases)
             if self.dna == "hky":
-                build, exchange = rates.hky, _each(sample, "kappa", genes)
+                exchange = _each(sample, "kappa", genes)
             else:
-                build, exchange = rates.gtr, _each(sample, "exchangeabilities", genes, pair=_PAIRS)
+                exchange = _each(sample, "exchangeabilities", genes, pair=_PAIRS)
+            build: Callable[[Array, Array], Array] = rates.hky if self.dna == "hky" else rates.gtr
             for name, own in frequencies.items():
                 found[name] |= {"rates": build(exchange[name], own), "root": own}
         return found

@@ -110,7 +110,8 @@ def write_report(
     elif reference is not None:
         raise DataError("reference= is for the result of fit_trees, and this fit is of one tree.")
     else:
-        run = Run(model, idata, *inputs_of(idata), *settings)
+        tree, data = inputs_of(idata)
+        run = Run(model, idata, tree, data, *settings)
         for_traits = FOR_DISCRETE_TRAITS if len(run.chain_sites) == 1 else (continuous.results,)
         own = *FOR_EVERY_MODEL, *for_traits
     with staging(folder, overwrite) as stage:
