@@ -3,8 +3,8 @@
 #
 # DNA records how much lineages have changed, which is rate times time. Only fossils can tell the
 # two apart. This lesson dates the eight living bears with two calibrations, asks how much of the
-# uncertainty is due to them, and then lets twelve fossil bears into the tree. It takes a few
-# minutes.
+# uncertainty is due to them, and then lets twelve fossil bears into the tree. It takes
+# several minutes.
 #
 # Run it with `uv run python tutorials/dating_bears.py`, or open it as a notebook with jupytext.
 
@@ -47,7 +47,7 @@ print(model)
 
 # %%
 prior = pp.effective_prior(model, tree, seed=1)
-idata = pp.fit(model, tree, genes, seed=1)
+idata = pp.fit(model, tree, genes, num_samples=1500, seed=1)
 print(az.summary(idata, ["clock_rate", "branch_sd", "partition_rate"]))
 print(pp.calibration_table(model, prior, idata).round(1))
 pp.plot_calibrations(model, prior, idata)
@@ -69,7 +69,7 @@ pp.plot_dated_tree(model, idata, time_axis="Age (Ma)")
 
 # %%
 known = pp.models.dating(calibrations | {"root": ages["median"][tree.root]}, substitution=by_gene)
-known_fit = pp.fit(known, tree, genes, seed=1)
+known_fit = pp.fit(known, tree, genes, num_samples=1500, seed=1)
 tables = {"calibrated": ages, "root known": pp.age_table(known, known_fit)}
 widths = pd.DataFrame({name: table["upper"] - table["lower"] for name, table in tables.items()})
 variances = [fit.posterior["ages"].var(["chain", "draw"]).to_series() for fit in (idata, known_fit)]

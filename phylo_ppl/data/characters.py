@@ -183,15 +183,21 @@ class Characters(CharacterArrays):
 
     @classmethod
     def join(cls, *parts: "Characters", **named: "Characters") -> "Characters":
-        """Put data sets on the same taxa side by side. A keyword renames a single character.
+        """Put data sets on the same taxa side by side.
+
+        A keyword renames a single character. Of several it makes a character set, and leads their
+        names.
 
         Examples
         --------
         >>> diet = Characters.from_dict({"A": "fruit", "B": "leaves"})
         >>> Characters.join(diet=diet, night=Characters.from_dict({"B": 0, "A": 1})).names
         ('diet', 'night')
+        >>> both = Characters.join(habits=Characters.join(diet=diet, food=diet))
+        >>> both.names, both.character_sets
+        (('habits diet', 'habits food'), {'habits': (0, 1)})
         """
-        parts += tuple(part.rename_characters([name]) for name, part in named.items())
+        parts += tuple(part._named(name) for name, part in named.items())
         if not parts or not all(isinstance(part, Characters) for part in parts):
             raise TypeError("Characters.join takes one or more Characters.")
         taxa, size = parts[0].taxa, max(part.num_states for part in parts)
@@ -210,6 +216,14 @@ class Characters(CharacterArrays):
             kinds.append(part.kinds)
         info = [character for part in parts for character in part.info]
         return cls._from_arrays(taxa, info, np.concatenate(likelihoods), np.concatenate(kinds))
+
+    def _named(self, name: str) -> "Characters":
+        if len(self) == 1:
+            return self.rename_characters([name])
+        info = [
+            own._replace(name=f"{name} {own.name}", sets=(*own.sets, name)) for own in self.info
+        ]
+        return self._from_arrays(self.taxa, info, self.likelihoods, self.kinds)
 
     def to_columns(self) -> Iterator[Column]:
         """Yield each character as its distinct cells and their places, which writers need."""

@@ -52,10 +52,5 @@ def primate_sequences() -> tuple[Tree, Characters]:
 
 
 def _bear_matrices(tree: Tree, *names: str) -> Characters:
-    columns = []
-    for name in names:
-        part = match(tree, read_characters(path(f"bears/bears_{name}.nex")), unmatched="missing")[1]
-        for column in part.to_columns():
-            info = column.info._replace(name=f"{name} {column.info.name}", sets=(name,))
-            columns.append(column._replace(info=info))
-    return Characters.from_columns(tree.tip_names, columns)
+    parts = {name: read_characters(path(f"bears/bears_{name}.nex")) for name in names}
+    return Characters.join(**{n: match(tree, part, "missing")[1] for n, part in parts.items()})
