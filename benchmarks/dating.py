@@ -151,7 +151,14 @@ def run_beast(states, flags):
     tips = DNA.tips(TREE)
     letters = np.where(tips.sum(-1) == 1, np.array(list("ACGT"))[tips.argmax(-1)], "?")
     rows = zip(TREE.tip_names, map("".join, letters.T), strict=True)
-    parameters = "diversification median_rate branch_sd gamma_shape frequency exchange".split()
+    parameters = [
+        "diversification",
+        "median_rate",
+        "branch_sd",
+        "gamma_shape",
+        "frequency",
+        "exchange",
+    ]
     xml = XML.format(
         taxa=taxa(TREE.tip_names, "id"),
         clades="".join(f'<taxa id="clade{n}">{taxa(tips_of(n), "idref")}</taxa>' for n in INNER),
