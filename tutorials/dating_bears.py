@@ -92,7 +92,7 @@ fossil_tree, matrix, fossils, ancestors = pp.datasets.fossil_bears()
 total = pp.models.dating(
     fossils=fossils, sampled_ancestors=ancestors, substitution=pp.models.substitution(dna="hky")
 )
-total_fit = pp.fit(total, fossil_tree, matrix, num_chains=2, seed=1)
+total_fit = pp.fit(total, fossil_tree, matrix, num_samples=2000, seed=1)
 print(az.summary(total_fit, ["diversification", "turnover", "fossilization", "branch_sd"]))
 crown = fossil_tree.mrca("Ailuropoda_melanoleuca", "Ursus_arctos")
 print(pp.age_table(total, total_fit).loc[[crown]].round(1).to_string())
