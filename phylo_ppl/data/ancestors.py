@@ -21,7 +21,9 @@ def ancestors_as_tips(tree: Tree) -> tuple[Tree, tuple[str, ...]]:
     ('(B:2.0,(A:1.0,Fossil:0.0):1.0);', ('Fossil',))
     """
     nodes = tree.to_nodes()
-    named = [node for node in np.flatnonzero(nodes.num_children == 1) if nodes.labels[node]]
+    named = [
+        int(node) for node in np.flatnonzero(nodes.num_children == 1) if nodes.labels[int(node)]
+    ]
     names = {nodes.labels[node] for node in named}
     if tree.has_branch_lengths:
         is_ancestor = (tree.branch_lengths == 0) & (tree.ages > ROUNDING * tree.height)

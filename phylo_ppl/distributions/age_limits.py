@@ -183,7 +183,7 @@ class Limits:
         parent = np.asarray(tree.parent)
         children = np.bincount(parent[:-1], minlength=tree.num_nodes)
         remedy = "tree, names = ancestors_as_tips(tree), and pass sampled_ancestors=names"
-        for node in np.flatnonzero(children == 1):
+        for node in np.flatnonzero(children == 1).tolist():
             raise DataError(
                 f"The tree has {tree.describe_node(node)} with one child, which nothing can date. "
                 f"If it is a named sampled ancestor, use {remedy}."

@@ -108,7 +108,7 @@ class SoftBounds(dist.Distribution):
 
     def log_prob(self, value: Array, intermediates: list[Any] | None = None) -> Array:
         """Return the log density."""
-        total = math.log(self._plateau)
+        total: Array = math.log(self._plateau)
         if self.below:
             power = self._plateau * self.minimum / self.below - 1
             total += power * jnp.log(jnp.minimum(value / self.minimum, 1.0))

@@ -89,7 +89,7 @@ class FossilizedBirthDeath(Distribution):
             checks.check_rate(getattr(self.rates, name), name, self._validate_args)
         check_sampling_fraction(self.rates.sampling_fraction, self._validate_args)
         arrays = self.rates._asdict() | {"origin_age": origin_age, "cutoff_age": cutoff_age}
-        shapes = {name: np.shape(array) for name, array in arrays.items()}
+        shapes = {name: np.shape(array) for name, array in arrays.items() if array is not None}
         super().__init__(checks.common_batch_shape(shapes), (tree.num_nodes,))
 
     def log_prob(self, value: Array, intermediates: list[Any] | None = None) -> Array:
