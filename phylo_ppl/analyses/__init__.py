@@ -1,6 +1,7 @@
 """What a posterior says about the history of a trait, for any model with a `PhyloCTMC` site."""
 
 from phylo_ppl.analyses.ancestral import ancestral_states
+from phylo_ppl.analyses.calibration import calibration_checks, calibration_ranks
 from phylo_ppl.analyses.clades import clade_support, mcc_tree
 from phylo_ppl.analyses.cross_validation import leave_one_out
 from phylo_ppl.analyses.maps import expected_changes, stochastic_maps
@@ -21,6 +22,8 @@ __all__ = [
     "ancestral_states",
     "bayes_factors",
     "branch_rates",
+    "calibration_checks",
+    "calibration_ranks",
     "clade_changes",
     "clade_states",
     "clade_support",

@@ -77,7 +77,10 @@ class Threshold(Distribution):
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         """Simulate new liabilities, and return their states as one-hot rows."""
-        liabilities = self.liability.sample(key, sample_shape)
+        return self.states_of(self.liability.sample(key, sample_shape))
+
+    def states_of(self, liabilities: Array) -> Array:
+        """Return the states that liabilities give, as one-hot rows."""
         return jax.nn.one_hot((liabilities[..., None] > self.thresholds).sum(-1), self.shape()[-1])
 
     def tip_log_densities(self, value: Array) -> Array:
@@ -146,8 +149,7 @@ def threshold_trait(
     prior = Positions(np.zeros(len(tips))).to_event()
     positions = numpyro.sample(f"{name}_position", prior, infer={"is_random_effect": True})
     site = Threshold(liability, thresholds, positions, states and tuple(map(str, states)))  # type: ignore[arg-type]
-    numpyro.sample(name, site, obs=tips)
-    return site.liabilities(tips)
+    return site.liabilities(numpyro.sample(name, site, obs=tips))
 
 
 def _check(liability: PhyloNormal, thresholds: Array, tips: Array) -> None:
