@@ -32,7 +32,7 @@ CHARACTERS_A_PARTITION = 150
 def fit(tree, data, branch_lengths, partitions=None):
     process = pp.models.substitution(root="either", among_characters=None, partitions=partitions)
     model = pp.models.character_matrix(process, branch_lengths=branch_lengths)
-    options = {"num_chains": 2, "num_warmup": 500, "num_samples": 2000, "log_likelihood": False}
+    options = {"num_chains": 2, "num_warmup": 500, "num_samples": 1500, "log_likelihood": False}
     posterior = pp.fit(model, tree, data, seed=1, **options).posterior.to_dataset()
     # While the indicator is 0, `rf` only follows its prior.
     root = posterior["rf"].where(posterior["directional"] == 1, posterior["frequencies"])

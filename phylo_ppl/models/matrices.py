@@ -77,6 +77,7 @@ def character_matrix(
         body,
         defaults | process.defaults,
         replaced,
-        target_accept_prob=0.8,
+        # Root frequencies are narrow while they are in use, and as wide as their prior when not.
+        target_accept_prob=0.99 if process.root == "either" else 0.8,
         needs_root=not process.is_reversible,
     )
