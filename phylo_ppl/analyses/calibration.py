@@ -89,8 +89,7 @@ def calibration_ranks(
     check_count("max_samples", max_samples, _FIRST_SAMPLES)
     check_client(client)
     problem, seed = Problem.checked(model, tree, data), chosen_seed(seed)
-    if getattr(model, "needs_root", True):
-        tree.require_root()
+    problem.require_root()
     problem.inspect(lambda trace: check_can_be_simulated(trace, simulate is not None))
     rng = np.random.default_rng(seed)
     options = {"seed": int(rng.spawn(1)[0].integers(2**31)), "progress_bar": progress_bar}

@@ -15,6 +15,7 @@ _EXCLUDED = {
     "no_presence": "in the second state in every taxon",
 }
 CODINGS = tuple(_EXCLUDED)
+SEQUENCES = ("dna", "rna", "protein")
 _MOST_INFORMATIVE_STATES = 10
 
 
@@ -28,6 +29,12 @@ def check_coding(coding: str, num_states: int = 2) -> None:
             f'coding="informative" takes up to {_MOST_INFORMATIVE_STATES} states, since each '
             f"further one triples the work, but a character has {num_states}."
         )
+
+
+def is_coded(datatypes: Sequence[str]) -> np.ndarray:
+    """Mark the characters that a matrix's coding is about: sequences only if it has no others."""
+    is_sequence = np.isin(datatypes, SEQUENCES)
+    return ~is_sequence | is_sequence.all()
 
 
 def contradicts(coding: str, tips: Array, scored: Array) -> Array:

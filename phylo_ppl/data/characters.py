@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from phylo_ppl.data import character_exchange
 from phylo_ppl.data.arrays import sealed
-from phylo_ppl.data.ascertainment import check_coding, contradicts
+from phylo_ppl.data.ascertainment import check_coding, contradicts, is_coded
 from phylo_ppl.data.cells import CharacterInfo, Column, Kind, fill_arrays, read_back
 from phylo_ppl.data.character_arrays import CharacterArrays, Selection, select
 from phylo_ppl.data.coding import States, checked_states, code_columns, states_by_name
@@ -335,6 +335,8 @@ class Characters(CharacterArrays):
     def drop_contradicting(self, coding: str) -> "Characters":
         """Leave out the characters that a coding excludes, or may once ambiguities are resolved.
 
+        In a matrix that has other characters too, sequences are kept whole.
+
         Examples
         --------
         >>> constant = Characters.from_dict({"A": 0, "B": 0, "C": None}, name="constant")
@@ -342,9 +344,11 @@ class Characters(CharacterArrays):
         >>> Characters.join(constant, varied).drop_contradicting("variable").names
         ('varied',)
         """
-        check_coding(coding, self.num_states)
-        faults = contradicts(coding, self.likelihoods, self.kinds < Kind.MISSING)
-        return self[np.flatnonzero(~faults).tolist()]
+        places = np.flatnonzero(is_coded([info.datatype for info in self.info]))
+        coded = self[places.tolist()]
+        check_coding(coding, coded.num_states)
+        faults = places[contradicts(coding, coded.likelihoods, coded.kinds < Kind.MISSING)]
+        return self[np.delete(np.arange(len(self)), faults).tolist()]
 
     def with_ordered(self, ordered: Selection) -> "Characters":
         """Declare which characters change only between neighbouring states; the rest are free."""

@@ -179,8 +179,7 @@ class Run:
         by_form: dict[Hashable, _Plan] = {}
         for label, problem in self.problems.items():
             with naming(self.kind, label):
-                if getattr(problem.model, "needs_root", True):
-                    problem.tree.require_root()
+                problem.require_root()
                 plan = by_form.get(form := fingerprints.form_of(problem))
                 # Traced on its own concrete tree and data, a model checks them.
                 axes = site_axes(problem) if plan is None or self.check_each else plan.axes

@@ -76,6 +76,11 @@ class Problem:
 
         return cls(model, tree, jax.tree.map(align, data, is_leaf=is_characters))
 
+    def require_root(self) -> None:
+        """Refuse an unrooted tree, unless the model says that its root makes no difference."""
+        if getattr(self.model, "needs_root", True):
+            self.tree.require_root()
+
     @cached_property
     def arrays(self) -> list[Array]:
         """The arrays of the tree and the data. Compiled code takes these as arguments.

@@ -21,6 +21,15 @@ _MEAN_LENGTH = Default(
 _LENGTH = Default(lambda *_: dist.Exponential(1.0), "Exponential(mean = mean_branch_length)")
 
 
+class _MatrixModel(Model):
+    def priors(self, tree: Tree, data: Characters) -> dict[str, str]:
+        found = super().priors(tree, data)
+        if "mean_branch_length" in found:
+            # The numbers of a trace would be those of one arbitrary mean.
+            found["free_length"] = _LENGTH.text
+        return {site.replace("free_length", "branch_length"): text for site, text in found.items()}
+
+
 def character_matrix(
     substitution: Substitution | None = None,
     *,
@@ -72,7 +81,7 @@ def character_matrix(
         else:
             process.observe(estimated(tree, sample), data, sample)
 
-    return Model(
+    return _MatrixModel(
         f"character_matrix({process!r}, branch_lengths={branch_lengths!r})",
         body,
         defaults | process.defaults,

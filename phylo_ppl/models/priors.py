@@ -76,7 +76,7 @@ class Model:
     target_accept_prob: float | None = field(default=None, kw_only=True)
     """What `fit` aims for by default, where the usual steps would diverge."""
     needs_root: bool = field(default=True, kw_only=True)
-    """Whether `fit` refuses an unrooted tree."""
+    """Whether an unrooted tree is refused."""
 
     def __post_init__(self) -> None:
         for site, prior in self.replaced.items():

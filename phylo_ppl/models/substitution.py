@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from numpyro import handlers
 
 from phylo_ppl.data import Characters, DataError, Tree
 from phylo_ppl.data.arrays import Array
-from phylo_ppl.data.ascertainment import check_coding
+from phylo_ppl.data.ascertainment import SEQUENCES, check_coding, is_coded
 from phylo_ppl.data.character_arrays import Selection, select
 from phylo_ppl.data.errors import check_choice, check_count, list_some
 from phylo_ppl.distributions import Morphology, PhyloMatrix, rates
@@ -37,7 +38,7 @@ class Substitution:
     """The options of `substitution`, and the part of a model that they describe."""
 
     dna: str
-    coding: str
+    coding: str | None
     scored: bool | None
     among_characters: str | None
     classes: int
@@ -110,13 +111,22 @@ class Substitution:
         parts = self.split(data)
         genes = {n: part for n, part in parts.items() if _kind(part.info[0].datatype) == "dna"}
         others = {name: part for name, part in parts.items() if name not in genes}
-        classes = self._rate_classes(parts, sample)
+        if not (others or self.is_reversible):
+            raise DataError(f"root={self.root!r} is for morphology, but these data are all DNA.")
+        classes, codings = self._rate_classes(parts, sample), self._codings(parts)
         options = self._gene_options(genes, sample) | self._morphology_options(others, sample)
         for name, part in parts.items():
-            own = options[name]
+            own = options[name] | {"coding": codings[name], "scored": self.scored}
             own.update(rate_classes=classes[name], branch_rates=branch_rates)
             chain = PhyloMatrix(tree, **own) if name in genes else Morphology(tree, part, **own)
             numpyro.sample(name, chain, obs=part.tips(tree))
+
+    def _codings(self, parts: dict[str, Characters]) -> dict[str, str]:
+        types = [part.info[0].datatype for part in parts.values()]
+        return {
+            name: (coded and self.coding) or ("all" if datatype in SEQUENCES else "variable")
+            for name, datatype, coded in zip(parts, types, is_coded(types).tolist(), strict=True)
+        }
 
     def _rate_classes(self, parts: dict[str, Characters], sample: Sampler) -> dict[str, Array]:
         speeds: Array = np.ones(1)
@@ -141,8 +151,7 @@ class Substitution:
             for name, part in genes.items()
         }
         if genes and self.dna != "jc":
-            bases = next(iter(genes.values())).states
-            frequencies = _each(sample, "base_frequencies", genes, state=bases)
+            frequencies = _each_by_state(sample, "base_frequencies", genes)
             if self.dna == "hky":
                 exchange = _each(sample, "kappa", genes)
             else:
@@ -153,22 +162,15 @@ class Substitution:
         return found
 
     def _morphology_options(self, parts: dict[str, Characters], sample: Sampler) -> dict[str, dict]:
-        found: dict[str, dict] = {
-            name: {
-                "coding": "all" if part.info[0].datatype == "protein" else self.coding,
-                "scored": self.scored,
-            }
-            for name, part in parts.items()
-        }
+        found: dict[str, dict] = {name: {} for name in parts}
         if parts and self.frequencies == "mixture":
             for name, concentration in _each(sample, "concentration", parts).items():
                 found[name]["concentration"] = concentration
         if parts and self.frequencies == "estimated":
-            states = max((part.states for part in parts.values()), key=len)
-            for name, frequencies in _each(sample, "frequencies", parts, state=states).items():
+            for name, frequencies in _each_by_state(sample, "frequencies", parts).items():
                 found[name]["frequencies"] = frequencies
             if self.root != "stationary":
-                roots = _each(sample, "rf", parts, state=states)
+                roots = _each_by_state(sample, "rf", parts)
                 flags = _each(sample, "directional", parts) if self.root == "either" else {}
                 for name, own in found.items():
                     own["root"] = jnp.where(flags.get(name, 1), roots[name], own["frequencies"])
@@ -190,10 +192,22 @@ def _each(
     return dict(zip(parts, sample(site, partition=list(parts), **axes), strict=True))
 
 
+def _each_by_state(sample: Sampler, site: str, parts: Mapping[str, Characters]) -> dict[str, Array]:
+    """Do as `_each` for a site over the states. Where those differ, each partition has its own."""
+    if len(spaces := {part.states for part in parts.values()}) == 1:
+        return _each(sample, site, parts, state=spaces.pop())
+    found = {}
+    for name, part in parts.items():
+        label_axes(f"{name}/{site}", state=part.states)
+        with handlers.scope(prefix=name):
+            found[name] = sample(site, state=part.states)
+    return found
+
+
 def substitution(
     *,
     dna: str = "gtr",
-    coding: str = "variable",
+    coding: str | None = None,
     scored: bool | None = None,
     among_characters: str | None = "gamma",
     classes: int = 4,
@@ -211,7 +225,8 @@ def substitution(
     dna : {"gtr", "hky", "jc"}
         The model of nucleotides. Other characters follow `Morphology`.
     coding, scored
-        As for `Morphology`. Sequences always have the coding "all".
+        As for `Morphology`. The default is "variable" for morphology and "all" for sequences.
+        Another is that of the morphology or, if there is none, of the sequences (as for SNPs).
     among_characters : {"gamma", "lognormal", None}
         The distribution of the characters' rates, which is cut into `classes` bins at their means.
     classes : int
@@ -232,7 +247,7 @@ def substitution(
     substitution(coding='informative', among_characters=None)
     """
     check_choice("dna", dna, ("gtr", "hky", "jc"))
-    check_coding(coding)
+    check_coding("all" if coding is None else coding)
     check_choice("scored", scored, (None, True))
     check_choice("among_characters", among_characters, ("gamma", "lognormal", None))
     check_count("classes", classes, 2)

@@ -11,6 +11,8 @@ from numpyro.infer.util import log_density
 from scipy.special import softmax
 
 import phylo_ppl as pp
+from phylo_ppl.inference.labels import site_axes
+from phylo_ppl.inference.problem import Problem, is_data
 from tests import oracles
 
 TREE = pp.Tree.from_newick("((A:0.3,B:0.1):0.2,(C:0.6,D:0.4):0.1);")
@@ -157,3 +159,56 @@ def test_a_directional_model_needs_a_root():
     model = pp.models.character_matrix(pp.models.substitution(root="directional"))
     with pytest.raises(pp.DataError, match="unrooted"):
         pp.fit(model, pp.Tree.from_newick("(A:1,B:2,(C:1,D:1):1);"), DATA["tail"])
+
+
+def with_gene(tmp_path):
+    (tmp_path / "gene.fasta").write_text(">A\nAC\n>B\nAC\n>C\nAT\n>D\nAT\n")
+    constant = pp.Characters.from_dict(dict.fromkeys("ABCD", 0), states=[0, 1], name="constant")
+    return pp.Characters.join(DATA, constant, gene=pp.read_characters(tmp_path / "gene.fasta"))
+
+
+def codings(data, **options):
+    model = pp.models.character_matrix(pp.models.substitution(**options))
+    return Problem.checked(model, TREE, data).inspect(
+        lambda trace: {name: site["fn"].coding for name, site in trace.items() if is_data(site)}
+    )
+
+
+def test_a_coding_is_that_of_sequences_only_if_they_are_alone(tmp_path):
+    kept = with_gene(tmp_path).drop_contradicting("variable")
+    assert kept.names == (*CELLS, "gene 1", "gene 2")
+    assert codings(kept, coding="variable") == {"morphology": "variable", "dna": "all"}
+    assert codings(kept["gene"]) == {"dna": "all"}
+    with pytest.raises(pp.DataError, match="can be read so: 'gene 1'"):
+        codings(kept["gene"], coding="variable")
+    snps = kept["gene"].drop_contradicting("variable")
+    assert codings(snps, coding="variable") == {"dna": "variable"}
+    with pytest.raises(pp.DataError, match="is for morphology"):
+        codings(snps, root="directional")
+
+
+def test_partitions_with_different_states_have_frequencies_of_their_own():
+    partitions = {"two": ["tail", "again", "claws"], "three": "teeth"}
+    process = pp.models.substitution(root="directional", partitions=partitions)
+    axes = site_axes(Problem.checked(pp.models.character_matrix(process), TREE, DATA))
+    for site in ("frequencies", "rf"):
+        assert [list(axes[f"{name}/{site}"].sizes.values()) for name in partitions] == [[2], [3]]
+
+
+def test_the_printed_prior_of_lengths_is_the_one_in_force():
+    found = pp.models.character_matrix().priors(TREE, DATA)
+    assert found["branch_length"] == "Exponential(mean = mean_branch_length)"
+    model = pp.models.character_matrix(priors={"branch_length": dist.Exponential(5)})
+    assert model.priors(TREE, DATA)["branch_length"] == "Exponential(rate=5)"
+
+
+@pytest.mark.parametrize("analysis", [pp.maximum_likelihood, pp.marginal_likelihood])
+def test_a_reversible_model_takes_an_unrooted_tree_in_every_analysis(analysis):
+    """Each gets past the root, to the fault in its arguments."""
+    with pytest.raises(pp.DataError, match="no such site"):
+        analysis(
+            pp.models.character_matrix(),
+            pp.Tree.from_newick("(A,B,(C,D));"),
+            DATA,
+            likelihood="no such site",
+        )

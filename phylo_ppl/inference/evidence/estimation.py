@@ -142,7 +142,7 @@ def marginal_likelihood(
         raise DataError(f"target_error={target_error!r} must be above 0.")
     seed, began = chosen_seed(seed), time.perf_counter()
     problem = Problem.checked(model, tree, data)
-    tree.require_root()
+    problem.require_root()
     sites, other_sites = problem.inspect(lambda trace: _checked_sites(trace, likelihood))
     may_fit = reference == "fitted" and relabelling(problem) is None
     generator = np.random.default_rng(seed)

@@ -69,7 +69,7 @@ def maximum_likelihood(
         check_count("num_starts", num_starts, 1)
     seed = chosen_seed(seed)
     problem = Problem.checked(model, tree, data)
-    tree.require_root()
+    problem.require_root()
     search = search_over(problem, likelihood)
     surface = search.surface
     with progress("maximizing", 0, progress_bar, delay=2) as bar:
