@@ -92,6 +92,12 @@ def test_primates(trait, summary, data_dir):
     assert f"{trait}: {summary}" in repr(data)
 
 
+def test_primate_measurements(data_dir):
+    tree, table = datasets.primate_measurements()
+    assert tuple(table.index) == tree.tip_names
+    assert table.isna().sum().to_dict() == {"mass": 0, "home_range": 65, "group_size": 60}
+
+
 def test_squamates(data_dir):
     tree, data = datasets.squamates()
     assert data.states == ("oviparous", "viviparous")

@@ -66,12 +66,10 @@ right.set_title(f"Contrasts: p = {corrected[typical]:.2f}")
 # ## Real primates
 #
 # The tree is that of Vos & Mooers (2006), and the traits are from Redding et al. (2010). Mass,
-# home range and group size are already logarithms. `pp.datasets.path` downloads each file once.
+# home range and group size are already logarithms. The files are downloaded once.
 
 # %%
-tree = pp.read_tree(pp.datasets.path("primates/primates_tree.nex"))
-traits = pp.read_traits(pp.datasets.path("primates/primates_cont_traits.nex"))
-traits = traits[["1", "10", "11"]].set_axis(["mass", "home_range", "group_size"], axis=1)
+tree, traits = pp.datasets.primate_measurements()
 print(pp.phylogenetic_signal(tree, traits).round(3))
 
 # %% [markdown]

@@ -2,12 +2,13 @@
 
 from phylo_ppl.datasets.dating import fossil_bears, living_bears, primate_sequences
 from phylo_ppl.datasets.download import path
-from phylo_ppl.datasets.examples import primates, simulated, squamates
+from phylo_ppl.datasets.examples import primate_measurements, primates, simulated, squamates
 
 __all__ = [
     "fossil_bears",
     "living_bears",
     "path",
+    "primate_measurements",
     "primate_sequences",
     "primates",
     "simulated",

@@ -2,10 +2,12 @@
 
 from pathlib import Path
 
+import pandas as pd
+
 from phylo_ppl.data import Characters, Tree, match
 from phylo_ppl.data.errors import check_choice
 from phylo_ppl.datasets.download import path
-from phylo_ppl.io import read_characters, read_tree
+from phylo_ppl.io import read_characters, read_traits, read_tree
 
 _PRIMATE_STATES = {
     "solitariness": ["no", "yes"],
@@ -47,6 +49,17 @@ def primates(trait: str = "solitariness") -> tuple[Tree, Characters]:
     data = read_characters(path(f"primates/primates_{trait}.nex"))
     data = data.rename_states(_PRIMATE_STATES[trait]).rename_characters([trait])
     return match(read_tree(path("primates/primates_tree.nex")), data)
+
+
+def primate_measurements() -> tuple[Tree, pd.DataFrame]:
+    """Return the tree of `primates` and three continuous traits from the same source.
+
+    The columns "mass" (of females), "home_range" and "group_size" are logarithms. The last two
+    have missing values.
+    """
+    table = read_traits(path("primates/primates_cont_traits.nex"))
+    table = table[["1", "10", "11"]].set_axis(["mass", "home_range", "group_size"], axis=1)
+    return match(read_tree(path("primates/primates_tree.nex")), table)
 
 
 def squamates() -> tuple[Tree, Characters]:
