@@ -214,7 +214,7 @@ class Tree(TreeArrays):
 
     @property
     def branch_fields(self) -> tuple[str, ...] | None:
-        """For each node of a SIMMAP tree, its `{state,length:...}` as written; otherwise None."""
+        """For each node of a SIMMAP tree, its states and lengths as written; otherwise None."""
         fields = self.to_nodes().branch_fields
         return None if fields is None else tuple(fields)
 
