@@ -1,10 +1,37 @@
-"""Settings for the tests and for the examples in docstrings."""
+"""Settings for the tests and for the examples in docstrings, made before JAX is imported."""
 
+import gc
 import os
 from pathlib import Path
 
-# Set before JAX is imported, so that the tests leave the user's own cache alone. Each worker has
-# a folder, since JAX warns when it reads an entry that another process is still writing.
-_cache = Path(__file__).with_name(".jax_cache") / os.environ.get("PYTEST_XDIST_WORKER", "gw0")
-os.environ["JAX_COMPILATION_CACHE_DIR"] = str(_cache)
+import pytest
+
+# The workers share one cache, and leave the user's own alone.
+os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(__file__).with_name(".jax_cache"))
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+# Most tests take longer to compile than to run. `XLA_FLAGS= pytest` compiles as users do.
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+)
+# Tracing makes many objects that live long, which frequent collections would walk in vain.
+gc.set_threshold(100_000)
+
+
+@pytest.fixture(scope="session")
+def make_room():
+    """A function that drops JAX's compiled code before it can take all of Linux's memory maps."""
+
+    def drop():
+        import jax
+
+        maps = Path("/proc/self/maps")
+        if maps.exists() and maps.read_bytes().count(b"\n") > 25_000:  # of 65,530
+            jax.clear_caches()
+            gc.collect()
+
+    return drop
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _room_for_each_file(make_room):
+    make_room()

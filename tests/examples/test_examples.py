@@ -1,0 +1,120 @@
+"""Every lesson, published analysis, page of the manual and model of the command line runs."""
+
+import re
+import runpy
+import shlex
+import sys
+from argparse import ArgumentParser
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+
+import phylo_ppl as pp
+from phylo_ppl.cli import main
+from phylo_ppl.cli.inputs import continuous_traits, discrete_traits
+from phylo_ppl.cli.parser import build_parser
+from phylo_ppl.cli.recipes import RECIPES
+
+# Short chains set off warnings, ours and ArviZ's. Deprecations stay errors.
+pytestmark = [
+    pytest.mark.example,
+    pytest.mark.filterwarnings("default::UserWarning", "default::RuntimeWarning"),
+    pytest.mark.filterwarnings("default::ResourceWarning", "ignore::phylo_ppl.ConvergenceWarning"),
+]
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+REPLICATES = ("replicates", "trees")
+"""The options by which a script in models/ says how many data sets it simulates."""
+
+
+def each(paths):
+    return pytest.mark.parametrize("path", paths, ids=lambda path: str(path.relative_to(ROOT)))
+
+
+def code_of(page, language):
+    """Return a page's code in one language, on the lines that it has in the page."""
+    lines, is_code = [], False
+    for before, line in pairwise(["", *page.read_text(encoding="utf-8").splitlines()]):
+        if line.startswith("```"):
+            is_code, line = line == f"```{language}" and before != "<!-- not run -->", ""
+        lines.append(line if is_code else "")
+    return "\n".join(lines).rstrip()
+
+
+@pytest.fixture
+def own_files():
+    """The files that the manual speaks of as the reader's own."""
+    tree, trait = pp.datasets.simulated()
+    table = trait.rename_characters(["diet"]).to_pandas()
+    pp.write_tree(tree, "tree.nex")
+    pp.write_trees([tree.rescale(1 + number / 100) for number in range(40)], "run1.t")
+    table.to_excel("traits.xlsx")
+    table["habitat"] = table["diet"].to_numpy()[::-1]
+    table["mass"] = [1.5 + number % 13 for number in range(len(table))]
+    table["range"] = table["mass"].cumsum()
+    table.to_csv("traits.csv")
+
+
+@each(sorted(ROOT.glob("models/*.py")))
+def test_published_analysis(path, monkeypatch, subtests, make_room):
+    parsers, parse_args = [], ArgumentParser.parse_args
+
+    def with_one_replicate(parser):
+        parsers.append(parser)
+        options = parse_args(parser)
+        vars(options).update({name: 1 for name in REPLICATES if name in options})
+        return options
+
+    def run(*arguments):
+        make_room()
+        monkeypatch.setattr(sys, "argv", [str(path), *arguments])
+        runpy.run_path(str(path), run_name="__main__")
+
+    monkeypatch.setattr(ArgumentParser, "parse_args", with_one_replicate)
+    if "parse_args" in path.read_text(encoding="utf-8"):
+        with pytest.raises(SystemExit, match="0"):
+            run("--help")
+    positionals = [one for parser in parsers for one in parser._actions if not one.option_strings]
+    parts = [part for one in positionals for part in one.choices or ()]
+    for part in parts:
+        with subtests.test(part):
+            run(part)
+    if not parts:
+        run()
+
+
+@each(sorted(ROOT.glob("tutorials/*.py")))
+def test_lesson(path):
+    runpy.run_path(str(path), run_name="__main__")
+
+
+@each([page for page in PAGES if code_of(page, "python")])
+def test_page(path, own_files):
+    exec(compile(code_of(path, "python"), path, "exec"), {"__name__": "__main__"})
+
+
+def test_the_commands_of_the_manual_are_well_formed():
+    text = "\n".join(code_of(page, "sh") for page in PAGES).replace("\\\n", "")
+    commands = re.findall(r"^(?:uv run )?phylo-ppl (.*)", text, re.MULTILINE)
+    assert commands
+    for command in commands:
+        build_parser().parse_args(shlex.split(command, comments=True))
+
+
+ARGUMENTS = {
+    discrete_traits: "tree.nex traits.csv --columns diet",
+    continuous_traits: "tree.nex traits.csv --columns mass",
+    "pagel": "tree.nex traits.csv --columns diet habitat",
+    "correlated-brownian": "tree.nex traits.csv --columns mass range",
+    "pgls": "tree.nex traits.csv --formula 'log(range) ~ mass'",
+}
+"""By model, or else by how it reads its data. The others get the tree alone."""
+
+
+@pytest.mark.parametrize("model", RECIPES)
+def test_model_of_the_command_line(model, own_files):
+    arguments = ARGUMENTS.get(model) or ARGUMENTS.get(RECIPES[model].read, "tree.nex")
+    assert main(["fit", *shlex.split(arguments), "--model", model, "--out", "results"]) == 0
+    assert Path("results/report.html").exists()
