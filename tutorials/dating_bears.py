@@ -77,8 +77,9 @@ widths["share of variance from the root"] = 1 - variances[1] / variances[0]
 print(widths.set_index(ages["name"]).round(2).to_string())
 
 # %% [markdown]
-# Most of the uncertainty of the deep nodes is that of the calibration, and no amount of DNA would
-# remove it. Better dates need better use of fossils.
+# The root's calibration accounts for over half of the variance of the next split, and for about two
+# fifths in all the rest but the youngest. No amount of DNA would remove that part. Better dates
+# need better use of fossils.
 #
 # ## Fossils as tips
 #
@@ -102,6 +103,7 @@ plt.show()
 # %% [markdown]
 # The ancestor of the living bears now has a far narrower interval. That precision rests on the
 # given topology: it takes the place of each fossil, and which ones are ancestors, as certain.
+# `branch_sd` mixes slowly here, so the fit may warn. For results to publish, do as it says.
 #
 # ## Further
 #
