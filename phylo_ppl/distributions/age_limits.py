@@ -92,6 +92,11 @@ class Limits:
             tuple(_fossils(fossils)),
             None if ancestors is None else _names(ancestors),
         )
+        for limit in limits.all:
+            if limit.span[1] < 0:
+                raise DataError(
+                    f"Most of {limit} is below 0. Ages are times before the present, so positive."
+                )
         has_root = any(not one.tips and one.density is not None for one in limits.calibrations)
         if not (has_root or limits.oldest > 0):
             raise DataError(

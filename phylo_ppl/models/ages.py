@@ -85,6 +85,11 @@ def draw_ages(name: str, tree: Tree, tree_prior: TreePrior, limits: Limits) -> T
 
 
 def _log_process(process: dist.Distribution, tree: Tree, limits: Limits, ages: Array) -> Array:
+    if process.event_shape and math.prod(process.batch_shape) > 1:
+        raise DataError(
+            f"tree_prior gives {math.prod(process.batch_shape)} processes, with the batch shape "
+            f"{process.batch_shape}, but a tree has one. Give each of its parameters one value."
+        )
     if isinstance(process, FossilizedBirthDeath):
         return process.log_prob_given(ages, *limits.masks(tree))
     if isinstance(process, BirthDeath) and limits.fossils:

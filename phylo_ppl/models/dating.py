@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import jax.numpy as jnp
@@ -20,6 +21,7 @@ from phylo_ppl.distributions.birth_death_checks import check_sampling_fraction
 from phylo_ppl.distributions.fossilized import SAMPLINGS
 from phylo_ppl.distributions.tempo import RateOverTime
 from phylo_ppl.inference.labels import label_axes
+from phylo_ppl.inference.problem import Problem
 from phylo_ppl.kernels.inheritance import subtree_maxima
 from phylo_ppl.models.ages import OPEN_ROOT, draw_ages
 from phylo_ppl.models.clocks import NUM_SHIFTS
@@ -72,7 +74,11 @@ class DatingModel(Model):
 
     def priors(self, tree: Tree, data: Characters | None = None) -> dict[str, str]:
         """Return each prior as text. The defaults scale with the root's age, which is unknown."""
-        return self._stated_ages() | {site: self._text(site) for site in self.defaults}
+        drawn = Problem.checked(self, tree, data).inspect(
+            lambda trace: {name.rpartition("/")[2] for name in trace}
+        )
+        sites = [site for site, own in self.defaults.items() if site in drawn or not own.when]
+        return self._stated_ages() | {site: self._text(site) for site in sites}
 
     def _stated_ages(self) -> dict[str, str]:
         ages = {f"age of {one.name}": _age_text(one) for one in self.limits.calibrations}
@@ -144,6 +150,8 @@ def dating(
     check_choice("clock", clock, list(_CLOCKS))
     check_choice("tree_prior", tree_prior, ("birth_death", "yule"))
     check_choice("sampling", sampling, SAMPLINGS)
+    if not isinstance(sampling_fraction, Real):
+        raise DataError(f"sampling_fraction={sampling_fraction!r} must be one number.")
     check_sampling_fraction(np.asarray(sampling_fraction, float))
     limits = Limits.read(calibrations, fossils, sampled_ancestors)
     process = checked_substitution(substitution)

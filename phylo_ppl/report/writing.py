@@ -19,6 +19,7 @@ from phylo_ppl.report import (
     continuous,
     discrete,
     diversification,
+    fitted_trees,
     overview,
     tree_sample,
 )
@@ -32,6 +33,8 @@ FOR_EVERY_MODEL: tuple[Section, ...] = (
     overview.model_and_priors,
     overview.diagnostics,
     overview.estimates,
+    fitted_trees.ages,
+    fitted_trees.lengths,
     diversification.trait_effect,
     diversification.through_time,
     discrete.several_sites,

@@ -14,6 +14,9 @@ import phylo_ppl as pp
 from phylo_ppl.inference.likelihood import likelihood_sites
 from phylo_ppl.inference.problem import Problem, is_data, is_latent
 from phylo_ppl.inference.target import Point, Target
+from phylo_ppl.report import fitted_trees
+from phylo_ppl.report.run import Run
+from phylo_ppl.report.writing import FOR_EVERY_MODEL
 
 pytestmark = pytest.mark.filterwarnings("ignore::phylo_ppl.ConvergenceWarning")
 
@@ -81,6 +84,37 @@ def test_the_table_the_file_and_the_plot_show_the_same_intervals(prior, tmp_path
     ax = pp.plot_calibrations(measured, prior, prior)
     assert [part.get_gid() for part in ax.collections] == ["stated", "effective", "posterior"] * 2
     plt.close("all")
+
+
+def test_a_report_has_the_ages(prior):
+    _, picture, table, file = fitted_trees.ages(Run(measured, prior, TREE, 3.0, 0, False, {}))
+    assert table.table.set_index("node").equals(pp.age_table(measured, prior))
+    assert (picture.name, file.name) == ("dated_tree", "trees/dated.nex")
+    assert fitted_trees.ages in FOR_EVERY_MODEL
+    plt.close("all")
+
+
+def test_only_the_priors_in_force_are_listed():
+    trait = pp.Characters.from_dict({"A": 0, "B": 1, "C": 1})
+    sites = pp.models.dating({"root": 1}).priors(TREE, trait).keys()
+    assert "gamma_shape" in sites
+    assert not sites & {"exchangeabilities", "base_frequencies", "rate_shares"}
+
+
+def test_negative_ages_and_several_tree_priors_are_refused():
+    with pytest.raises(pp.DataError, match="calibration 'AB' is below 0"):
+        pp.models.dating({"root": 10, "AB": (["A", "B"], dist.Normal(-5.0, 1.0))})
+    with pytest.raises(pp.DataError, match="one number"):
+        pp.models.dating({"root": 10}, sampling_fraction=[0.5, 0.6])
+
+    def model(tree, _):
+        pp.node_ages("ages", tree, two_processes, {"root": 10})
+
+    def two_processes(dated):
+        return pp.FossilizedBirthDeath(dated, np.array([0.2, 0.3]), 0.1, 0.0)
+
+    with pytest.raises(pp.DataError, match="2 processes"):
+        Problem.checked(model, TREE, None).inspect(list)
 
 
 def test_the_ages_of_an_extinct_clade_count_from_the_present(tmp_path):

@@ -13,6 +13,8 @@ from scipy.special import softmax
 import phylo_ppl as pp
 from phylo_ppl.inference.labels import site_axes
 from phylo_ppl.inference.problem import Problem, is_data
+from phylo_ppl.report import fitted_trees
+from phylo_ppl.report.run import Run
 from tests import oracles
 
 TREE = pp.Tree.from_newick("((A:0.3,B:0.1):0.2,(C:0.6,D:0.4):0.1);")
@@ -79,7 +81,7 @@ def test_the_scale_of_branch_lengths_is_a_bijection_with_the_right_jacobian():
     assert jacobian == pytest.approx(np.log(slopes).sum(), 1e-7)
 
 
-def test_the_posterior_of_lengths_on_an_unrooted_tree():
+def test_the_posterior_of_lengths_on_an_unrooted_tree(tmp_path):
     """Against importance sampling from the prior. The matrix is large enough to be compressed."""
     tree = pp.Tree.from_newick("(A,B,C);")
     counts = np.array([14, 5, 2])  # Of the characters in which A, B or C is the odd one out.
@@ -97,6 +99,11 @@ def test_the_posterior_of_lengths_on_an_unrooted_tree():
     found = idata.posterior["branch_length"].mean(["chain", "draw"])
     np.testing.assert_allclose(found, weights @ lengths, rtol=0.08)
     assert idata.log_likelihood["morphology"].sizes["character"] == 21
+
+    *_, file = fitted_trees.lengths(Run(model, idata, tree, data, 0, False, {}))
+    file.write(tmp_path / "lengths.nex")
+    medians = idata.posterior["branch_length"].median(["chain", "draw"])
+    np.testing.assert_allclose(pp.read_tree(tmp_path / "lengths.nex").branch_lengths[:3], medians)
 
 
 def test_partitions_have_their_own_parameters_and_a_mean_rate_of_one(tmp_path):
@@ -205,10 +212,13 @@ def test_the_printed_prior_of_lengths_is_the_one_in_force():
 @pytest.mark.parametrize("analysis", [pp.maximum_likelihood, pp.marginal_likelihood])
 def test_a_reversible_model_takes_an_unrooted_tree_in_every_analysis(analysis):
     """Each gets past the root, to the fault in its arguments."""
+    model = pp.models.character_matrix(branch_lengths="scaled")
+    tree = pp.Tree.from_newick("(A:1,B:2,(C:1,D:1):1);")
     with pytest.raises(pp.DataError, match="no such site"):
-        analysis(
-            pp.models.character_matrix(),
-            pp.Tree.from_newick("(A,B,(C,D));"),
-            DATA,
-            likelihood="no such site",
-        )
+        analysis(model, tree, DATA, likelihood="no such site")
+
+
+def test_maximum_likelihood_refuses_branch_lengths():
+    model = pp.models.character_matrix(priors={"branch_length": dist.Exponential(5)})
+    with pytest.raises(pp.DataError, match="holds branch lengths"):
+        pp.maximum_likelihood(model, TREE, DATA)

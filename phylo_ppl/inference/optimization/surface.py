@@ -18,6 +18,7 @@ from numpyro.ops.provenance import eval_provenance
 
 from phylo_ppl.data import DataError
 from phylo_ppl.data.arrays import is_traced
+from phylo_ppl.distributions.lengths import BranchLengths
 from phylo_ppl.distributions.scales import OnRootScale
 from phylo_ppl.inference.compilation import Program
 from phylo_ppl.inference.labels import site_axes
@@ -218,6 +219,11 @@ def _check_site(problem: Problem, trace: Trace, site: Site) -> None:
             f"The site {name!r} is discrete. The likelihood sums over such a site, which picking "
             "its best value would not do. Use fit and marginal_likelihood, or fix its value with "
             "numpyro.handlers.substitute."
+        )
+    if isinstance(site["fn"], BranchLengths):
+        raise DataError(
+            f"The site {name!r} holds branch lengths, which maximum_likelihood does not estimate. "
+            'Use fit, or keep the tree\'s own lengths, as branch_lengths="scaled" does.'
         )
     chains = [chain for chain in map(chain_of, trace.values()) if chain is not None]
     has_clock = any(is_traced(chain.branch_rates) for chain in chains)

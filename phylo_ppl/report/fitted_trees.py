@@ -1,0 +1,61 @@
+"""The sections for models that estimate the tree's ages or its branch lengths."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import xarray as xr
+
+from phylo_ppl import plots
+from phylo_ppl.analyses.dates import age_table, write_dated_tree
+from phylo_ppl.distributions.ages import NodeAges
+from phylo_ppl.inference.problem import Problem, Trace
+from phylo_ppl.maps import write_annotated_tree
+from phylo_ppl.report.blocks import Block, File, Heading, Picture, Table
+from phylo_ppl.report.run import Run
+
+
+def ages(run: Run) -> Iterator[Block]:
+    """The dated tree, for a model with one site of `node_ages`."""
+
+    def count_sites(trace: Trace) -> int:
+        return sum(isinstance(site.get("fn"), NodeAges) for site in trace.values())
+
+    if Problem.checked(run.model, run.tree, run.data).inspect(count_sites) != 1:
+        return
+    yield Heading("Ages")
+    yield Picture(
+        "dated_tree",
+        plots.plot_dated_tree(run.model, run.idata, **run.tree_options),
+        "The median ages, with their 95% HPD intervals. To see how much of this the calibrations "
+        "alone say, use effective_prior.",
+    )
+    yield Table(
+        "ages",
+        age_table(run.model, run.idata).reset_index(),
+        "The age of each ancestor and fossil (95% HPD interval: lower to upper).",
+    )
+    yield File(
+        "trees/dated.nex",
+        partial(write_dated_tree, run.model, run.idata),
+        "The dated tree. In FigTree, choose height_95%_HPD under Node Bars.",
+    )
+
+
+def lengths(run: Run) -> Iterator[Block]:
+    """The phylogram, for a model that records `branch_length` as `character_matrix` does."""
+    draws = run.idata["posterior"].dataset.get("branch_length")
+    if draws is None or draws.shape[2:] != (run.tree.num_nodes - 1,):
+        return
+    every = np.pad(draws.values.reshape(-1, draws.shape[2]), [(0, 0), (0, 1)])
+    tree = run.tree.with_branch_lengths(np.median(every, 0))
+    yield Heading("Branch lengths")
+    yield Picture(
+        "branch_lengths", plots.plot_tree(tree, **run.tree_options), "The median of each length."
+    )
+    annotations = {"length": xr.DataArray(every, dims=["draw", "node"])}
+    yield File(
+        "trees/branch_lengths.nex",
+        partial(write_annotated_tree, tree, annotations=annotations, interval="hpd"),
+        "That tree, with the 95% HPD interval of each length.",
+    )
