@@ -37,6 +37,7 @@ def test_a_posterior_that_is_off_centre_or_of_the_wrong_width_fails(bias, spread
     assert uniformity_p_values(ranks[:, None], 20)[0] < 1e-3
 
 
+@pytest.mark.slow
 def test_mk_is_calibrated():
     ranks = pp.calibration_ranks(**CASES["mk"]._asdict(), **QUICK)
     checks = pp.calibration_checks(ranks)
@@ -46,6 +47,7 @@ def test_mk_is_calibrated():
     assert ranks["num_samples"].min() < ranks["num_samples"].max()
 
 
+@pytest.mark.slow
 def test_a_fit_that_ignores_the_data_fails_on_the_likelihood_alone():
     def deaf(tree, values):
         is_high = numpyro.sample("is_high", dist.Bernoulli(0.2))

@@ -37,6 +37,7 @@ def test_densities_on_a_star_where_states_underflow():
     assert pp.PhyloCTMC(tree, rates).tip_log_densities(tips)[7] == pytest.approx(whole - without)
 
 
+@pytest.mark.slow
 def test_loo_of_a_fit_equals_exact_cross_validation():
     import arviz as az
 

@@ -213,6 +213,7 @@ def test_a_site_on_another_topology_is_refused():
 
 
 @pytest.mark.filterwarnings("ignore::phylo_ppl.ConvergenceWarning")  # of a stray divergence
+@pytest.mark.slow
 def test_the_primates_agree_with_revbayes(data_dir):
     """RevBayes 1.4.0 on its hidden-rates tutorial: means of 7,500 maps."""
     changes = [[0, 0.61, 2.84, 0], [2.96, 0, 0, 1.18], [3.09, 0, 0, 1.22], [0, 1.25, 4.66, 0]]

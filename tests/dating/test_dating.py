@@ -171,6 +171,7 @@ def test_each_clock_dates_fossils_by_morphology_and_dna(data_dir, clock, own):
     assert observed == ["morphology", "dna"]
 
 
+@pytest.mark.slow
 def test_dates_are_recovered_from_precise_branch_lengths():
     truth = pp.simulate_tree(0.1, num_tips=8, seed=3)
     rng = np.random.default_rng(1)

@@ -86,6 +86,7 @@ def test_predictive_and_pointwise_likelihood():
     assert found[0] == pytest.approx(slow_log_likelihoods(0.01))
 
 
+@pytest.mark.slow
 def test_plain_mcmc_finds_the_posterior_and_feeds_ancestral_states(exact):
     mcmc = MCMC(NUTS(model), num_warmup=300, num_samples=3000, progress_bar=False)
     mcmc.run(KEY, TIPS)

@@ -32,6 +32,7 @@ def test_the_band_of_a_rate_is_its_central_interval():
         pp.plot_rates_through_time(rates, "extinction")
 
 
+@pytest.mark.slow
 def test_the_command_line_fits_a_higher_level_tree(tmp_path):
     genera, richness = pp.collapse_tree(pp.simulate_tree(0.5, num_tips=300, age=10, seed=0), 3)
     pp.write_tree(genera, tmp_path / "tree.nwk")

@@ -56,6 +56,7 @@ def test_each_age_of_the_profile_reaches_what_scipy_reaches():
     assert law.log_prob(TREE.branching_times) == pytest.approx(found.log_likelihood)
 
 
+@pytest.mark.slow
 def test_the_simulated_null_is_that_of_collapsed_constant_rate_trees():
     def tested(seed, num_simulations):
         tree = pp.simulate_tree(0.5, 0.1, num_tips=120, age=10, seed=seed)
@@ -71,6 +72,7 @@ def test_the_simulated_null_is_that_of_collapsed_constant_rate_trees():
     assert "200 simulated trees" in repr(test)
 
 
+@pytest.mark.slow
 def test_without_data_the_sampler_recovers_the_prior():
     births, deaths, counts = dist.LogNormal(0.0, 1.0), dist.Exponential(2.0), [0.1, 0.4, 0.2, 0.3]
 
@@ -97,6 +99,7 @@ def pure_birth():
     return model, pp.fit(model, TREE, None, num_samples=2000, **QUIET)
 
 
+@pytest.mark.slow
 def test_the_posterior_of_the_shifts_matches_a_sum_over_their_ages(pure_birth):
     grid, ages = (np.arange(150) + 0.5) / 150 * 4.5, TREE.branching_times
     evidence = []
@@ -111,6 +114,7 @@ def test_the_posterior_of_the_shifts_matches_a_sum_over_their_ages(pure_birth):
     np.testing.assert_allclose(drawn, np.exp(evidence - logsumexp(evidence)), atol=0.04)
 
 
+@pytest.mark.slow
 def test_rates_and_lineages_through_time(pure_birth):
     rates = pp.rates_through_time(*pure_birth, ages=[0.05 * 4.5, 0.95 * 4.5])
     np.testing.assert_allclose(

@@ -60,6 +60,7 @@ def test_the_root_scale_keeps_the_prior_and_its_bounds():
     np.testing.assert_allclose(highest, 2)
 
 
+@pytest.mark.slow
 def test_a_null_is_not_left_where_its_first_starts_agree(monkeypatch):
     def search(model, tree, trait, *, num_starts, **_):
         return SimpleNamespace(num_starts=num_starts or 10)

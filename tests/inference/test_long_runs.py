@@ -186,6 +186,7 @@ def test_ctrl_c_keeps_the_draws_and_saves_them(plain, jobs, tmp_path):
     assert any(np.array_equal(chain, whole[:length]) for whole in plain.posterior["rate"])
 
 
+@pytest.mark.slow
 def test_dask_gives_the_same_draws_though_a_worker_is_killed(plain, jobs):
     workers = {"n_workers": 2, "threads_per_worker": 1, "silence_logs": 100}
     with (

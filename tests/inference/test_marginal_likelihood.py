@@ -58,6 +58,7 @@ def conjugate(tree, counts):
 
 
 @pytest.mark.parametrize("reference", ["fitted", "prior"])
+@pytest.mark.slow
 def test_a_factor_belongs_to_the_likelihood_or_is_normalized_away(reference):
     counts, options = np.array([40, 15, 5]), QUIET | {"reference": reference}
     truth = -np.log(comb(62, 2)) + stats.norm(1, np.sqrt(1.01)).logpdf(2)
@@ -69,6 +70,7 @@ def test_a_factor_belongs_to_the_likelihood_or_is_normalized_away(reference):
     assert (result.reference, len(result.powers) > 2) == (reference, reference == "prior")
 
 
+@pytest.mark.slow
 def test_a_local_clock_agrees_with_enumeration():
     def clock(tree, trait):
         count = dist.Categorical(np.array([0.3, 0.3, 0.4]))

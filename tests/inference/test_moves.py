@@ -54,6 +54,7 @@ def test_fit_samples_finite_and_unbounded_discrete_sites():
     np.testing.assert_allclose(idata.sample_stats["total_log_likelihood"], likelihood)
 
 
+@pytest.mark.slow
 def test_the_kernel_runs_in_plain_mcmc_and_its_stats_reach_arviz():
     mcmc = MCMC(pp.GibbsNUTS(mixed), num_warmup=500, num_samples=20_000, progress_bar=False)
     fields = "num_steps", "potential_energy", "moves.on_change_rate"

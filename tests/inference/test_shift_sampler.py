@@ -111,6 +111,7 @@ TIPS = [[1, 0], [0, 1], [1, 0], [1, 1], [0, 1], [0, 1]]
 COUNT = np.array([0.2, 0.4, 0.4])
 
 
+@pytest.mark.slow
 def test_replacing_shifts_have_their_exact_posterior():
     idata = fit_replacing(TIPS, COUNT)
     tilts = np.linspace(-9.8, 9.8, 50)
@@ -122,6 +123,7 @@ def test_replacing_shifts_have_their_exact_posterior():
 
 
 @pytest.mark.filterwarnings("ignore::phylo_ppl.ConvergenceWarning")
+@pytest.mark.slow
 def test_chains_that_all_start_in_one_of_two_modes_weigh_both():
     # The wells are parted by 45 log units, which NUTS cannot cross.
     idata = fit_replacing(TIPS, COUNT, -2.0, 20.0, init_values={"tilt": -1.5}, num_samples=2500)
@@ -134,6 +136,7 @@ def test_chains_that_all_start_in_one_of_two_modes_weigh_both():
     assert_mean(is_shifted(idata), shifted, 0.01)
 
 
+@pytest.mark.slow
 def test_without_data_the_prior_comes_back_up_to_a_shift_on_every_branch():
     count = np.array([3, 1, 2, 0, 4, 1, 1, 2, 1, 3]) / 18
     idata = fit_replacing(np.ones((6, 2)), count, num_samples=4000)
@@ -148,6 +151,7 @@ def test_without_data_the_prior_comes_back_up_to_a_shift_on_every_branch():
     assert_mean(squares.sum(-1), RATE_SD**2 * count @ np.arange(10), 0.15)
 
 
+@pytest.mark.slow
 def test_multipliers_of_two_characters_that_another_site_depends_on_in_plain_mcmc():
     tips = np.array([TIPS, [[0, 1], [1, 0], [0, 1], [1, 0], [1, 0], [1, 0]]], float)
 

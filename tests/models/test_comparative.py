@@ -154,6 +154,7 @@ def test_all_structures_are_equally_probable():
     assert stats.chisquare(counts[1:], 7000 * probabilities[1:]).pvalue > 1e-3
 
 
+@pytest.mark.slow
 def test_averaging_and_its_evidence_agree_with_quadrature():
     model = pp.models.rate_averaging(root=[1, 0], priors={"rate_pool": dist.LogNormal(-1.0, 1.0)})
     nodes, weights = np.polynomial.hermite_e.hermegauss(40)

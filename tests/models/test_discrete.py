@@ -21,6 +21,7 @@ def tutorial_model(tree):
     return pp.models.hidden_rates(priors=priors)
 
 
+@pytest.mark.slow
 def test_the_tutorials_priors_give_the_posterior_of_revbayes(data_dir):
     tree, trait = pp.datasets.primates()
     model = tutorial_model(tree)
@@ -46,6 +47,7 @@ def test_the_written_out_model_is_the_ready_made_one():
     assert float(written) == pytest.approx(float(ready), rel=1e-12)
 
 
+@pytest.mark.slow
 def test_a_default_fit_of_the_example_converges_and_tells_the_classes_apart():
     idata = pp.fit(pp.models.hidden_rates(), TREE, TRAIT, seed=1, progress_bar=False)
     assert pp.convergence_problems(idata) == []

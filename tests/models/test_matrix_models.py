@@ -81,6 +81,7 @@ def test_the_scale_of_branch_lengths_is_a_bijection_with_the_right_jacobian():
     assert jacobian == pytest.approx(np.log(slopes).sum(), 1e-7)
 
 
+@pytest.mark.slow
 def test_the_posterior_of_lengths_on_an_unrooted_tree(tmp_path):
     """Against importance sampling from the prior. The matrix is large enough to be compressed."""
     tree = pp.Tree.from_newick("(A,B,C);")

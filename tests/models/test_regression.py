@@ -210,6 +210,7 @@ def test_the_random_effect_has_the_brownian_covariance():
         assert_allclose(loadings @ loadings.T, dense.shared_history(tree)[:5, :5], atol=1e-12)
 
 
+@pytest.mark.slow
 def test_a_poisson_regression_with_the_random_effect_matches_importance_sampling():
     tree = pp.Tree.from_newick("(((A:1,B:1):1,C:2):1,(D:2,E:2):1);")
     counts = pd.Series([0, 1, 2, 5, 3], tree.tip_names)

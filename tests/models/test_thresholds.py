@@ -45,6 +45,7 @@ def integrated(lambda_, width, liability):
     return messages[-1]
 
 
+@pytest.mark.slow
 def test_an_ordered_trait_with_lambda_matches_numerical_integration():
     priors = {"root": dist.Normal(0.5, 1.0), "width": dist.Uniform(0.0, 3.0)}
     model = pp.models.threshold("lambda", order=ORDER, priors=priors)
@@ -99,6 +100,7 @@ def with_everything(tree, trait):
     numpyro.sample("other", dist.Normal(liability[3], 1.0), obs=-1.0)
 
 
+@pytest.mark.slow
 def test_a_users_model_matches_rejection_sampling():
     rng, kept = np.random.default_rng(0), np.exp(-TREE.depths)
     optimum = rng.normal(size=(1_000_000, 1))
