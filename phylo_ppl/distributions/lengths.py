@@ -39,9 +39,12 @@ class _ExponentialQuantiles(transforms.ParameterFreeTransform):
 
     def _inverse(self, lengths: Array) -> Array:
         units = lengths / _TYPICAL_LENGTH
-        short, long = special.ndtri(-jnp.expm1(-units)), -special.ndtri(jnp.exp(-units))
+        # Each formula sees only its own range, since a NaN in any would spoil the gradient.
+        short = special.ndtri(-jnp.expm1(-jnp.where(units < 1, units, 1.0)))
+        long = -special.ndtri(jnp.exp(-jnp.where((units >= 1) & (units < 700), units, 1.0)))
         # Where the tail underflows, Mills' ratio gives its quantile.
-        far = jnp.sqrt(2 * units - jnp.log(2 * np.pi * (2 * units - jnp.log(4 * np.pi * units))))
+        twice = 2 * jnp.where(units < 700, 700.0, units)
+        far = jnp.sqrt(twice - jnp.log(2 * np.pi * (twice - jnp.log(2 * np.pi * twice))))
         return jnp.where(units < 1, short, jnp.where(units < 700, long, far))
 
     def log_abs_det_jacobian(self, x: Array, y: Array, intermediates: None = None) -> Array:

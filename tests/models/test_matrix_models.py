@@ -74,9 +74,12 @@ def test_the_scale_of_branch_lengths_is_a_bijection_with_the_right_jacobian():
     def run(free):
         lengths = scale(free)
         slopes = jax.grad(lambda x: scale(x).sum())(free)
-        return scale.inv(lengths), scale.log_abs_det_jacobian(free, lengths), slopes
+        undone = jax.grad(lambda y: scale.inv(y).sum())(lengths)
+        return scale.inv(lengths), scale.log_abs_det_jacobian(free, lengths), slopes, undone
 
-    back, jacobian, slopes = run(free)
+    back, jacobian, slopes, undone = run(free)
+    # `marginal_likelihood` differentiates the inverse.
+    np.testing.assert_allclose(slopes * undone, 1, rtol=1e-5)
     np.testing.assert_allclose(back, free, rtol=1e-6, atol=1e-12)
     assert jacobian == pytest.approx(np.log(slopes).sum(), 1e-7)
 
