@@ -116,7 +116,8 @@ class Substitution:
         classes, codings = self._rate_classes(parts, sample), self._codings(parts)
         options = self._gene_options(genes, sample) | self._morphology_options(others, sample)
         for name, part in parts.items():
-            own = options[name] | {"coding": codings[name], "scored": self.scored}
+            own = options[name]
+            own.update(coding=codings[name], scored=self.scored)
             own.update(rate_classes=classes[name], branch_rates=branch_rates)
             chain = PhyloMatrix(tree, **own) if name in genes else Morphology(tree, part, **own)
             numpyro.sample(name, chain, obs=part.tips(tree))

@@ -125,3 +125,14 @@ def test_bayes_factors_are_on_the_scale_of_twice_the_logarithm():
     other = pp.Characters.from_tips(TREE, np.eye(2)[[0, 1] * 4])
     with pytest.raises(pp.DataError, match="different tips or data"):
         pp.bayes_factors([results["a"], result(-1, 0.1, other)])
+
+
+@pytest.mark.slow
+def test_chains_that_keep_diverging_give_a_warning():
+    def without_a_gradient_above_0(tree, y):
+        x = numpyro.sample("x", dist.Normal(-1.0))
+        numpyro.sample("y", dist.Normal(jnp.where(x > 0, x, -(jnp.sqrt(-x) ** 2))), obs=y)
+
+    options = QUIET | {"num_chains": 1, "num_warmup": 40, "target_error": 1.0}
+    with pytest.warns(pp.ConvergenceWarning, match="transitions diverged"):
+        pp.marginal_likelihood(without_a_gradient_above_0, TREE, 2.0, **options)

@@ -34,6 +34,7 @@ from phylo_ppl.inference.problem import ModelFunction, Problem, Trace, chain_of,
 from phylo_ppl.inference.symmetry import relabelling
 
 _MOST_DOUBLINGS = 3
+_MOST_DIVERGENT = 0.2
 _LARGEST_RHAT = 1.2
 
 
@@ -128,7 +129,7 @@ def marginal_likelihood(
     Warns
     -----
     ConvergenceWarning
-        If the chains disagree, or the error stays above twice `target_error`.
+        If the chains disagree or often diverge, or the error stays above twice `target_error`.
     """
     for name, number, least in [
         ("num_samples", num_samples, 20),
@@ -146,6 +147,7 @@ def marginal_likelihood(
     sites, other_sites = problem.inspect(lambda trace: _checked_sites(trace, likelihood))
     may_fit = reference == "fitted" and relabelling(problem) is None
     generator = np.random.default_rng(seed)
+    diverged: list[np.ndarray] = []
 
     def integrate(problem: Problem) -> tuple[Estimate, list[Stone], str]:
         with progress("compiling", 0, progress_bar) as bar:
@@ -157,7 +159,7 @@ def marginal_likelihood(
             ]
             states = [chain.made.state for chain in sampling.begin(starts, client, 1.0)]
             bar.set_description("stepping stones")
-            walkers = Walkers(path, settings, states, 1.0, bar, client)
+            walkers = Walkers(path, settings, states, 1.0, bar, client, diverged)
             stones, used = lay_stones(walkers, num_samples, may_fit, generator)
             return _refined(stones, target_error), stones, used
 
@@ -165,7 +167,7 @@ def marginal_likelihood(
     if other_sites:
         prior = integrate(replace(problem, model=PriorPart(model, sites, other_sites[-1])))[0]
         value, error = value - prior.value, math.hypot(error, prior.error)
-    _warn_if_unsure(stones, error, target_error)
+    _warn_if_unsure(stones, diverged, error, target_error)
 
     def observations(trace: Trace, _: Any) -> Any:
         return sum(count_observations(trace[name], tree.num_tips) for name in sites)
@@ -219,8 +221,12 @@ def _checked_sites(trace: Trace, likelihood: SiteNames) -> tuple[tuple[str, ...]
     return sites, [name for name in observed_sites(trace) if name not in sites]
 
 
-def _warn_if_unsure(stones: list[Stone], error: float, target_error: float) -> None:
+def _warn_if_unsure(
+    stones: list[Stone], diverged: list[np.ndarray], error: float, target_error: float
+) -> None:
     problems = []
+    if diverged and (share := np.concatenate(diverged).mean()) > _MOST_DIVERGENT:
+        problems.append(f"{share:.0%} of the transitions diverged, so it may be biased.")
     if (worst := max(rhat(stone.draws) for stone in stones[:-1])) > _LARGEST_RHAT:
         problems.append(f"The chains disagree (R-hat {worst:.2f}), so its error may be too small.")
     if error > 2 * target_error:

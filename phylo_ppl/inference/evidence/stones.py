@@ -59,6 +59,8 @@ class Walkers:
     power: float
     bar: tqdm
     client: Client
+    diverged: list[np.ndarray] = field(default_factory=list)
+    """Whether each transition behind a log weight did, in these chains and all their branches."""
 
     def advance(self, count: int) -> list[chains.Draws]:
         """Return each chain's next draws and sample stats."""
@@ -72,7 +74,9 @@ class Walkers:
 
     def log_weights(self, count: int) -> np.ndarray:
         """Return the next log weights."""
-        return np.array([stats["total_log_likelihood"] for _, stats in self.advance(count)])
+        made = [stats for _, stats in self.advance(count)]
+        self.diverged.extend(stats["diverging"] for stats in made if "diverging" in stats)
+        return np.array([stats["total_log_likelihood"] for stats in made])
 
     def branch(self, path: Path, power: float, generator: np.random.Generator) -> "Walkers":
         """Return chains that go on from these at another power, with other random numbers."""
