@@ -202,7 +202,7 @@ class Limits:
                     f"branch of length 0, as a sampled ancestor is. Use {remedy}; or pass "
                     "sampled_ancestors=() if there are none."
                 )
-        for node in np.flatnonzero(np.bincount(parent[is_ancestor]) > 1):
+        for node in np.flatnonzero(np.bincount(parent[is_ancestor]) > 1).tolist():
             names = [tree.tip_names[tip] for tip in np.flatnonzero(is_ancestor & (parent == node))]
             raise DataError(
                 f"The sampled ancestors {list_some(names)} share one node. Each needs its own."
