@@ -11,6 +11,7 @@ from phylo_ppl import data, datasets, io, models
 from phylo_ppl.analyses import (
     aic_table,
     ancestral_states,
+    bayes_factors,
     branch_rates,
     calibration_checks,
     calibration_ranks,
@@ -25,23 +26,42 @@ from phylo_ppl.analyses import (
     no_common_mechanism,
     parsimony,
     parsimony_score,
+    posterior_predictive,
+    predictive_checks,
+    prior_predictive,
     rate_matrix,
+    rate_probabilities,
+    rate_structures,
     rates_through_time,
+    root_sensitivity,
     shift_clades,
     shift_probabilities,
     shift_table,
     skyline_search,
     skyline_test,
     stochastic_maps,
+    warning_signs,
 )
-from phylo_ppl.data import Characters, DataError, Tree, match
+from phylo_ppl.analyses.contrasts import independent_contrasts
+from phylo_ppl.analyses.dates import (
+    age_table,
+    calibration_table,
+    dated_tree,
+    effective_prior,
+    write_dated_tree,
+)
+from phylo_ppl.analyses.regression import posterior_coefficients
+from phylo_ppl.analyses.signal import phylogenetic_signal
+from phylo_ppl.data import Characters, DataError, Tree, ancestors_as_tips, match
 from phylo_ppl.distributions import (
     SSE,
     BirthDeath,
     BranchLengths,
     BrownianMotion,
+    Calibration,
     CorrelatedBrownianMotion,
     EarlyBurst,
+    FossilizedBirthDeath,
     HiddenRates,
     Mk,
     Morphology,
@@ -51,17 +71,21 @@ from phylo_ppl.distributions import (
     PhyloMatrix,
     PhyloNormal,
     RandomLocalClock,
+    RateAssignments,
     RateShifts,
     SkylineShifts,
+    calibrations,
     clade_regimes,
     clocks,
     rates,
+    threshold_trait,
 )
 from phylo_ppl.inference import (
     ConvergenceWarning,
     Fits,
     GibbsNUTS,
     InterruptedWarning,
+    MarginalLikelihood,
     MaximumLikelihood,
     TreeFits,
     convergence_problems,
@@ -73,6 +97,7 @@ from phylo_ppl.inference import (
     label_axes,
     load,
     load_maps,
+    marginal_likelihood,
     maximum_likelihood,
     save,
 )
@@ -94,6 +119,8 @@ from phylo_ppl.maps import (
     write_simmap,
 )
 from phylo_ppl.models import compare_diversification
+from phylo_ppl.models.ages import node_ages
+from phylo_ppl.models.effects import phylogenetic_effect
 from phylo_ppl.simulation import collapse_tree, simulate_sse, simulate_tree
 
 if TYPE_CHECKING:
@@ -115,37 +142,6 @@ if TYPE_CHECKING:
         plot_tree,
     )
     from phylo_ppl.report import write_report
-from phylo_ppl.analyses import (
-    bayes_factors,
-    posterior_predictive,
-    predictive_checks,
-    prior_predictive,
-    rate_probabilities,
-    rate_structures,
-    root_sensitivity,
-    warning_signs,
-)
-from phylo_ppl.analyses.contrasts import independent_contrasts
-from phylo_ppl.analyses.dates import (
-    age_table,
-    calibration_table,
-    dated_tree,
-    effective_prior,
-    write_dated_tree,
-)
-from phylo_ppl.analyses.regression import posterior_coefficients
-from phylo_ppl.analyses.signal import phylogenetic_signal
-from phylo_ppl.data import ancestors_as_tips
-from phylo_ppl.distributions import (
-    Calibration,
-    FossilizedBirthDeath,
-    RateAssignments,
-    calibrations,
-    threshold_trait,
-)
-from phylo_ppl.inference import MarginalLikelihood, marginal_likelihood
-from phylo_ppl.models.ages import node_ages
-from phylo_ppl.models.effects import phylogenetic_effect
 
 __all__ = [
     "SSE",

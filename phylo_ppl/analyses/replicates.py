@@ -128,7 +128,7 @@ def sampled_priors(problem: Problem, count: int, **options: Any) -> Iterator[Val
 
     if (part := problem.inspect(read)) is None:
         return itertools.repeat({})
-    sizes = {"num_chains": 4, "num_samples": max(count * _PRIOR_THINNING // 4, 1000)}
+    sizes: Any = {"num_chains": 4, "num_samples": max(count * _PRIOR_THINNING // 4, 1000)}
     idata = fit(part, problem.tree, problem.data, log_likelihood=False, **sizes, **options)
     values, _ = replace(problem, model=part).inspect(lambda t: latent_draws(idata, t, count))
     return ({name: value[draw] for name, value in values.items()} for draw in range(count))

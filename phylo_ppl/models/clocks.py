@@ -158,7 +158,7 @@ def relaxed_clock(
     structure, root, priors
         As for `mk`.
     """
-    kinds = {
+    kinds: dict[str, tuple[Callable[..., Array], str, Default]] = {
         "uncorrelated": (clocks.uncorrelated, "branch_sd", _BRANCH_SD),
         "shrinkage": (clocks.shrinkage, "step_scale", _STEP_SCALE),
     }
