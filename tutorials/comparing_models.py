@@ -60,7 +60,7 @@ fits = {
     name: pp.fit(model, tree, trait, seed=1, num_samples=2000, target_accept_prob=0.9)
     for name, model in models.items()
 }
-print(az.compare(fits).to_string())
+print(az.compare(fits, round_to=2).to_string())
 
 # %% [markdown]
 # ## Does the model fit?
