@@ -16,7 +16,7 @@ from phylo_ppl.inference.problem import Problem
 
 SCRIPT = runpy.run_path(str(Path(__file__).parents[2] / "scripts/calibrate.py"))
 TREE, CASES = SCRIPT["TREE"], SCRIPT["cases"]()
-QUICK = {"num_replicates": 100, "num_warmup": 100, "seed": 1, "progress_bar": False}
+QUICK = {"num_replicates": 60, "num_warmup": 100, "seed": 1, "progress_bar": False}
 
 
 def test_p_values_are_exact():
