@@ -20,6 +20,7 @@ CAPS = {
     "max_tree_depth": 4,
     "num_starts": 1,
     "num_simulations": 2,
+    "num_replicates": 20,
     "num_replicates": 2,
     "max_samples": 100,
     "num_maps": 40,
