@@ -192,7 +192,7 @@ def test_refusals(model, message):
 
 
 def test_a_random_walk_of_rates_is_refused():
-    with pytest.raises(pp.DataError, match="'speciation_waves' holds random effects"):
+    with pytest.raises(pp.DataError, match="'net_waves' holds random effects"):
         pp.maximum_likelihood(pp.models.smooth_skyline(), TREE, None)
 
 
