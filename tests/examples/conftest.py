@@ -21,7 +21,6 @@ CAPS = {
     "num_starts": 1,
     "num_simulations": 2,
     "num_replicates": 20,
-    "num_replicates": 2,
     "max_samples": 100,
     "num_maps": 40,
     "num_draws": 40,
