@@ -198,6 +198,7 @@ def test_the_draws_survive_a_report_that_fails(files, results, tmp_path, monkeyp
     assert pp.load(rescued).attrs["seed"] == 3
 
 
+@pytest.mark.slow
 def test_the_demo_converges_and_takes_a_new_folder(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "phylo-ppl-demo").mkdir()

@@ -57,6 +57,7 @@ def shifts(idata):
     return ((nodes[..., None] == np.arange(TREE.num_nodes)) * rates[..., None]).sum(-2)
 
 
+@pytest.mark.slow
 def test_the_posterior_is_that_of_beast(idata):
     ours = {
         "num_shifts": idata.posterior["num_shifts"].astype(float),
@@ -69,6 +70,7 @@ def test_the_posterior_is_that_of_beast(idata):
         assert abs(draws.mean() - mean) < 4 * np.hypot(error, az.mcse(draws)), name
 
 
+@pytest.mark.slow
 def test_the_fit_reads_well_and_loads_back(idata, shifts, tmp_path):
     assert set(idata.posterior) == {"mean_rate", "rate_shares", "rate", "asymmetry", "num_shifts"}
     assert {"shifts_acceptance_rate", "shifts_jump_rate", "diverging"} <= set(idata.sample_stats)
@@ -78,6 +80,7 @@ def test_the_fit_reads_well_and_loads_back(idata, shifts, tmp_path):
     assert MODEL.priors(TREE, TRAIT)["shifts"].startswith("RateShifts(count=Geometric")
 
 
+@pytest.mark.slow
 def test_analyses_see_the_shifts_of_each_draw(idata, shifts):
     thinned, own = idata.sel(draw=slice(0, None, 250)), shifts[:, ::250]
     rates = pp.branch_rates(MODEL, thinned, per_draw=True)
@@ -90,6 +93,7 @@ def test_analyses_see_the_shifts_of_each_draw(idata, shifts):
         pp.ancestral_states(MODEL, idata.posterior, TREE, TRAIT)
 
 
+@pytest.mark.slow
 def test_maps_follow_the_clock(idata):
     maps = pp.stochastic_maps(MODEL, idata, seed=1)
     np.testing.assert_allclose(maps.node_states(), pp.ancestral_states(MODEL, idata), atol=0.035)

@@ -42,13 +42,14 @@ def page(report):
 
 
 def test_a_users_model_gets_its_source_its_estimates_and_a_verdict(tmp_path):
+    open_before = plt.get_fignums()
     report = pp.write_report(own_model, made_up_fit(RATES), tmp_path)
     assert report.cautions == []
     assert "converged" in page(report).select_one(".verdict.good").text
     assert 'numpyro.sample("rate", dist.Exponential(1.0))' in page(report).text
     row = pd.read_csv(tmp_path / "tables/estimates.csv", index_col=0).loc["rate"]
     np.testing.assert_allclose(row, [*np.quantile(RATES, [0.5, 0.025, 0.975]), RATES.mean()])
-    assert plt.get_fignums() == []
+    assert plt.get_fignums() == open_before
 
 
 def test_chains_that_disagree_head_the_page(tmp_path):
