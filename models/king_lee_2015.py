@@ -89,7 +89,8 @@ def clocks(options):
 
     shifts = pp.shift_table(MODELS["local"], local, min_probability=0.5)
     show("Shifts. The paper's fastest clades: part of Sceloporus, and Liolaemus", shifts)
-    reversals = mapped("local", options.draws).change_table("viviparous", "oviparous", 0.3)
+    maps = mapped("local", options.draws)
+    reversals = maps.change_table("viviparous", "oviparous", min_probability=0.3)
     columns = ["clade", "num_tips", "probability", "age", "time_in_earlier_state"]
     title = "Reversals. The paper's best: Lachesis, Eryx jayakari, Liolaemus calchaqui"
     show(title, reversals[columns])

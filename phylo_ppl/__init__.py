@@ -9,16 +9,19 @@ _jax_setup.configure()
 
 from phylo_ppl import data, datasets, io, models
 from phylo_ppl.analyses import (
+    age_table,
     aic_table,
     ancestral_states,
     bayes_factors,
     branch_rates,
-    calibration_checks,
-    calibration_ranks,
+    calibration_table,
     clade_changes,
     clade_states,
     clade_support,
+    dated_tree,
+    effective_prior,
     expected_changes,
+    independent_contrasts,
     leave_one_out,
     likelihood_ratio_test,
     lineages_through_time,
@@ -26,6 +29,8 @@ from phylo_ppl.analyses import (
     no_common_mechanism,
     parsimony,
     parsimony_score,
+    phylogenetic_signal,
+    posterior_coefficients,
     posterior_predictive,
     predictive_checks,
     prior_predictive,
@@ -34,6 +39,8 @@ from phylo_ppl.analyses import (
     rate_structures,
     rates_through_time,
     root_sensitivity,
+    sbc_checks,
+    sbc_ranks,
     shift_clades,
     shift_probabilities,
     shift_table,
@@ -41,17 +48,8 @@ from phylo_ppl.analyses import (
     skyline_test,
     stochastic_maps,
     warning_signs,
-)
-from phylo_ppl.analyses.contrasts import independent_contrasts
-from phylo_ppl.analyses.dates import (
-    age_table,
-    calibration_table,
-    dated_tree,
-    effective_prior,
     write_dated_tree,
 )
-from phylo_ppl.analyses.regression import posterior_coefficients
-from phylo_ppl.analyses.signal import phylogenetic_signal
 from phylo_ppl.data import Characters, DataError, Tree, ancestors_as_tips, match
 from phylo_ppl.distributions import (
     SSE,
@@ -181,8 +179,6 @@ __all__ = [
     "ancestral_states",
     "bayes_factors",
     "branch_rates",
-    "calibration_checks",
-    "calibration_ranks",
     "calibration_table",
     "calibrations",
     "clade_changes",
@@ -253,6 +249,8 @@ __all__ = [
     "read_trees",
     "root_sensitivity",
     "save",
+    "sbc_checks",
+    "sbc_ranks",
     "shift_clades",
     "shift_probabilities",
     "shift_table",

@@ -25,7 +25,7 @@ import xarray as xr
 
 import phylo_ppl as pp
 from phylo_ppl import models
-from phylo_ppl.analyses.calibration import ENOUGH_ESS, LOG_LIKELIHOOD, NUM_RANKS
+from phylo_ppl.analyses.sbc import ENOUGH_ESS, LOG_LIKELIHOOD, NUM_RANKS
 from phylo_ppl.analyses.uniformity import uniform_band
 from phylo_ppl.distributions.birth_death_checks import as_skyline
 from phylo_ppl.distributions.skyline_shifts import is_used
@@ -39,7 +39,7 @@ SMALL = pp.simulate_tree(0.3, 0.1, num_tips=10, age=AGE, seed=1)
 
 
 class Case(NamedTuple):
-    """The arguments of `calibration_ranks`."""
+    """The arguments of `sbc_ranks`."""
 
     model: Callable
     tree: pp.Tree
@@ -185,7 +185,7 @@ def run(name: str, case: Case, num_replicates: int, path: Path) -> None:
     print(name, file=sys.stderr)
     began = time.process_time()
     options = {"num_replicates": num_replicates, "seed": zlib.crc32(name.encode())}
-    ranks = pp.calibration_ranks(**case._asdict(), num_warmup=200, **options)
+    ranks = pp.sbc_ranks(**case._asdict(), num_warmup=200, **options)
     ranks.attrs["seconds"] = time.process_time() - began
     with replacing(path) as temporary:
         ranks.to_netcdf(temporary, engine="h5netcdf")
@@ -193,7 +193,7 @@ def run(name: str, case: Case, num_replicates: int, path: Path) -> None:
 
 def summary(ranks: xr.Dataset) -> dict[str, Any]:
     """Return a case's row of the table."""
-    checks = pp.calibration_checks(ranks)
+    checks = pp.sbc_checks(ranks)
     return {
         "Replicates": ranks.sizes["replicate"],
         "Quantities": len(checks),

@@ -74,7 +74,7 @@ tables = {"calibrated": ages, "root known": pp.age_table(known, known_fit)}
 widths = pd.DataFrame({name: table["upper"] - table["lower"] for name, table in tables.items()})
 variances = [fit.posterior["ages"].var(["chain", "draw"]).to_series() for fit in (idata, known_fit)]
 widths["share of variance from the root"] = 1 - variances[1] / variances[0]
-print(widths.set_index(ages["name"]).round(2).to_string())
+print(widths.set_index(ages["clade"]).round(2).to_string())
 
 # %% [markdown]
 # The root's calibration accounts for over half of the variance of the next split, and for about two

@@ -70,7 +70,7 @@ right.set_title(f"Contrasts: p = {corrected[typical]:.2f}")
 
 # %%
 tree, traits = pp.datasets.primate_measurements()
-print(pp.phylogenetic_signal(tree, traits).round(3))
+print(pp.phylogenetic_signal(tree, traits, seed=0).round(3))
 
 # %% [markdown]
 # Both measures of signal are 0 where relatives are no more alike than strangers, and 1 under

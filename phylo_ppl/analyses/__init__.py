@@ -1,33 +1,46 @@
-"""What a posterior says about the history of a trait, for any model with a `PhyloCTMC` site."""
+"""What a fit says, for any model; checks and comparisons of models; and methods that need none."""
 
 from phylo_ppl.analyses.ancestral import ancestral_states
-from phylo_ppl.analyses.calibration import calibration_checks, calibration_ranks
 from phylo_ppl.analyses.clades import clade_support, mcc_tree
+from phylo_ppl.analyses.contrasts import independent_contrasts
 from phylo_ppl.analyses.cross_validation import leave_one_out
+from phylo_ppl.analyses.dates import (
+    age_table,
+    calibration_table,
+    dated_tree,
+    effective_prior,
+    write_dated_tree,
+)
 from phylo_ppl.analyses.maps import expected_changes, stochastic_maps
 from phylo_ppl.analyses.parsimony import no_common_mechanism, parsimony, parsimony_score
 from phylo_ppl.analyses.predictive import posterior_predictive, predictive_checks, prior_predictive
 from phylo_ppl.analyses.rate_matrix import rate_matrix
 from phylo_ppl.analyses.rate_structures import rate_probabilities, rate_structures
+from phylo_ppl.analyses.regression import posterior_coefficients
 from phylo_ppl.analyses.root_sensitivity import root_sensitivity
+from phylo_ppl.analyses.sbc import sbc_checks, sbc_ranks
 from phylo_ppl.analyses.selection import aic_table, bayes_factors, likelihood_ratio_test
 from phylo_ppl.analyses.shifts import branch_rates, shift_clades, shift_probabilities, shift_table
+from phylo_ppl.analyses.signal import phylogenetic_signal
 from phylo_ppl.analyses.skyline_maxima import skyline_search, skyline_test
 from phylo_ppl.analyses.through_time import lineages_through_time, rates_through_time
 from phylo_ppl.analyses.tree_samples import clade_changes, clade_states
 from phylo_ppl.analyses.warning_signs import warning_signs
 
 __all__ = [
+    "age_table",
     "aic_table",
     "ancestral_states",
     "bayes_factors",
     "branch_rates",
-    "calibration_checks",
-    "calibration_ranks",
+    "calibration_table",
     "clade_changes",
     "clade_states",
     "clade_support",
+    "dated_tree",
+    "effective_prior",
     "expected_changes",
+    "independent_contrasts",
     "leave_one_out",
     "likelihood_ratio_test",
     "lineages_through_time",
@@ -35,6 +48,8 @@ __all__ = [
     "no_common_mechanism",
     "parsimony",
     "parsimony_score",
+    "phylogenetic_signal",
+    "posterior_coefficients",
     "posterior_predictive",
     "predictive_checks",
     "prior_predictive",
@@ -43,6 +58,8 @@ __all__ = [
     "rate_structures",
     "rates_through_time",
     "root_sensitivity",
+    "sbc_checks",
+    "sbc_ranks",
     "shift_clades",
     "shift_probabilities",
     "shift_table",
@@ -50,4 +67,5 @@ __all__ = [
     "skyline_test",
     "stochastic_maps",
     "warning_signs",
+    "write_dated_tree",
 ]

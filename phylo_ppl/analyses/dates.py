@@ -80,13 +80,13 @@ def age_table(
     Returns
     -------
     pandas.DataFrame
-        By `node`: its `name`, its `mean` and `median` age, and the `lower` and `upper` end of the
-        shortest interval that has the probability `prob` (the HPD interval).
+        By `node`: the name of its `clade`, its `mean` and `median` age, and the `lower` and `upper`
+        end of the shortest interval that has the probability `prob` (the HPD interval).
     """
     check_probability(prob)
     ages = Ages.find(model, idata, tree, data, site)
     lower, upper = shortest_intervals(ages.draws.T, prob).T
-    columns = {"name": ages.tree.node_names, "mean": ages.draws.mean(0), "median": ages.medians}
+    columns = {"clade": ages.tree.node_names, "mean": ages.draws.mean(0), "median": ages.medians}
     table = pd.DataFrame(columns | {"lower": lower, "upper": upper}).rename_axis("node")
     return table[ages.draws.any(0)]
 
@@ -196,9 +196,9 @@ def calibration_table(
     """
     draws = calibration_draws(model, prior, posterior, tree, data, site)
     rows = {
-        (name, kind): np.quantile(ages, [0.025, 0.5, 0.975])
+        (name, kind): np.quantile(ages, [0.5, 0.025, 0.975])
         for name, kinds in draws.items()
         for kind, ages in kinds.items()
     }
     index = pd.MultiIndex.from_tuples(list(rows), names=["calibration", "distribution"])
-    return pd.DataFrame(list(rows.values()), index, ["2.5%", "median", "97.5%"])
+    return pd.DataFrame(list(rows.values()), index, ["median", "2.5%", "97.5%"])

@@ -23,6 +23,7 @@ def rate_matrix(
     *,
     site: str | None = None,
     num_draws: int | None = None,
+    progress_bar: bool = True,
 ) -> xr.DataArray:
     """Return the model's rate matrix at each draw, with zeros on the diagonal.
 
@@ -36,7 +37,7 @@ def rate_matrix(
         batch = tips.shape[:-2] if own.ndim > 2 else ()
         return jnp.broadcast_to(off_diagonal(own), batch + own.shape[-2:])
 
-    matrices = np.concatenate(list(posterior.map(rates, "rates", False, purpose="rates")))
+    matrices = np.concatenate(list(posterior.map(rates, "rates", progress_bar, purpose="rates")))
     leading = posterior.draws | (posterior.batch if matrices.ndim > 3 else {})
     return xr.DataArray(
         matrices.reshape(*map(len, leading.values()), *matrices.shape[-2:]),

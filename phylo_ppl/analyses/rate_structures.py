@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from phylo_ppl.analyses.draws import Draws
 from phylo_ppl.analyses.rate_matrix import rate_matrix
@@ -18,6 +19,8 @@ def rate_probabilities(
     data: Any = None,
     *,
     site: str | None = None,
+    num_draws: int | None = None,
+    progress_bar: bool = True,
 ) -> pd.DataFrame:
     """Summarize each change under a model whose rates may be zero or equal.
 
@@ -30,7 +33,8 @@ def rate_probabilities(
         probabilities that it is `zero`, that it happens and its reverse does not (`irreversible`),
         and that both happen at one rate (`equal_to_reverse`).
     """
-    forward, backward = _changes(model, idata, tree, data, site)
+    options: Any = {"site": site, "num_draws": num_draws, "progress_bar": progress_bar}
+    forward, backward = _changes(rate_matrix(model, idata, tree, data, **options))
     return pd.DataFrame(
         {
             "mean": forward.mean(),
@@ -48,6 +52,8 @@ def rate_structures(
     data: Any = None,
     *,
     site: str | None = None,
+    num_draws: int | None = None,
+    progress_bar: bool = True,
 ) -> pd.DataFrame:
     """List the patterns of zero and equal rates that the draws have, most probable first.
 
@@ -59,17 +65,15 @@ def rate_structures(
         A column for each change, in which 0 is a rate of zero and equal numbers are equal rates,
         as in an index matrix; and the pattern's `probability`.
     """
-    forward = _changes(model, idata, tree, data, site)[0]
+    options: Any = {"site": site, "num_draws": num_draws, "progress_bar": progress_bar}
+    forward = _changes(rate_matrix(model, idata, tree, data, **options))[0]
     padded = np.pad(forward.to_numpy(), [(0, 0), (1, 0)])
     patterns = pd.DataFrame([pd.factorize(row)[0][1:] for row in padded], columns=forward.columns)
     return patterns.value_counts(normalize=True).rename("probability").reset_index()
 
 
-def _changes(
-    model: ModelFunction, idata: Draws, tree: Tree | None, data: Any, site: str | None
-) -> tuple[pd.DataFrame, pd.DataFrame]:
+def _changes(matrices: xr.DataArray) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Return the rate of each change at each draw, and that of its reverse."""
-    matrices = rate_matrix(model, idata, tree, data, site=site)
     if matrices.ndim > 4:
         raise DataError("Each character has its own rates here. Summarize rate_matrix instead.")
     states = matrices["from_state"].values

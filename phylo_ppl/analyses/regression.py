@@ -22,7 +22,7 @@ def coefficient_table(
     return pd.DataFrame(columns | {"p_value": 2 * stdtr(freedom, -abs(ratios))}, list(terms))
 
 
-def posterior_coefficients(idata: xr.DataTree, prob: float = 0.95) -> pd.DataFrame:
+def posterior_coefficients(idata: xr.DataTree, *, prob: float = 0.95) -> pd.DataFrame:
     """Return the table of coefficients of a Bayesian `pgls` fit.
 
     Its columns are the posterior mean and sd (`estimate`, `standard_error`), the `lower` and

@@ -30,7 +30,7 @@ class LikelihoodRatioTest(NamedTuple):
 
 
 def aic_table(
-    fits: Mapping[str, MaximumLikelihood] | Sequence[MaximumLikelihood],
+    results: Mapping[str, MaximumLikelihood] | Sequence[MaximumLikelihood],
     *,
     criterion: Literal["aic", "aicc"] = "aic",
 ) -> pd.DataFrame:
@@ -38,13 +38,13 @@ def aic_table(
 
     Parameters
     ----------
-    fits : dict or list
+    results : dict or list
         Results of `maximum_likelihood`, by the names that the rows should have.
     criterion : {"aic", "aicc"}
         What `delta` (the gap to the best) and `weight` (Akaike's) are computed from.
     """
     check_choice("criterion", criterion, ("aic", "aicc"))
-    named = _comparable(fits, MaximumLikelihood, "maximum_likelihood")
+    named = _comparable(results, MaximumLikelihood, "maximum_likelihood")
     columns = ["log_likelihood", "num_parameters", "aic", "aicc"]
     table = pd.DataFrame(
         [[getattr(fit, column) for column in columns] for fit in named.values()],

@@ -74,15 +74,17 @@ def shift_probabilities(
     data: Any = None,
     *,
     site: str | None = None,
+    num_draws: int | None = None,
+    progress_bar: bool = True,
 ) -> xr.DataArray:
     """Return the probability of a shift on the branch above each node.
 
     The arguments are those of `ancestral_states`; `site` chooses among several `RateShifts`.
     """
     problem = problem_of(model, idata, tree, data)
-    found, num_draws = _all_shifts(problem, idata, site)
+    found, total = _all_shifts(problem, idata, site, num_draws, progress_bar)
     counts = np.bincount(found["node"], minlength=problem.tree.num_nodes)
-    return xr.DataArray(counts / num_draws, node_coords(problem.tree), "node", name="probability")
+    return xr.DataArray(counts / total, node_coords(problem.tree), "node", name="probability")
 
 
 def shift_table(
@@ -93,6 +95,8 @@ def shift_table(
     *,
     site: str | None = None,
     min_probability: float = 0.25,
+    num_draws: int | None = None,
+    progress_bar: bool = True,
 ) -> pd.DataFrame:
     """List the branches on which the rate may have shifted, the likeliest first.
 
@@ -113,9 +117,9 @@ def shift_table(
         raise DataError(f"min_probability={min_probability!r} must lie between 0 and 1.")
     problem = problem_of(model, idata, tree, data)
     tree = problem.tree
-    found, num_draws = _all_shifts(problem, idata, site)
+    found, total = _all_shifts(problem, idata, site, num_draws, progress_bar)
     nodes = found["node"].to_numpy()
-    shares = np.bincount(nodes, minlength=tree.num_nodes) / num_draws
+    shares = np.bincount(nodes, minlength=tree.num_nodes) / total
     # A branch, its siblings, its children and its parent.
     most_nearby = 2 * np.bincount(tree.parent[:-1]).max() + 1
     rows, taken = [], np.zeros(tree.num_nodes, bool)
@@ -124,7 +128,7 @@ def shift_table(
             break
         near = (tree.parent == node) | (tree.parent == tree.parent[node])
         near[tree.parent[node]] = True
-        nearby = found["draw"][(near & ~taken)[nodes]].nunique() / num_draws
+        nearby = found["draw"][(near & ~taken)[nodes]].nunique() / total
         if taken[node] or nearby < min_probability:
             continue
         taken |= near
@@ -146,10 +150,13 @@ def shift_clades(
     *,
     site: str | None = None,
     min_probability: float = 0.5,
+    num_draws: int | None = None,
+    progress_bar: bool = True,
 ) -> dict[str, tuple[str, str]]:
     """Return the clades of `shift_table`, each with two tips that span it, for any `clades=`."""
     tree = problem_of(model, idata, tree, data).tree
-    table = shift_table(model, idata, tree, data, site=site, min_probability=min_probability)
+    options: Any = {"site": site, "num_draws": num_draws, "progress_bar": progress_bar}
+    table = shift_table(model, idata, tree, data, min_probability=min_probability, **options)
     clades = {}
     for node in table["node"]:
         tips = np.flatnonzero(tree.clade_mask(node)[: tree.num_tips])
@@ -158,7 +165,9 @@ def shift_clades(
     return clades
 
 
-def _all_shifts(problem: Problem, idata: Draws, site: str | None) -> tuple[pd.DataFrame, int]:
+def _all_shifts(
+    problem: Problem, idata: Draws, site: str | None, num_draws: int | None, progress_bar: bool
+) -> tuple[pd.DataFrame, int]:
     """Return a row for each shift of each draw, and the number of draws."""
 
     def read(trace: Trace) -> tuple:
@@ -166,7 +175,7 @@ def _all_shifts(problem: Problem, idata: Draws, site: str | None) -> tuple[pd.Da
         # If the model changes the shifts before it uses them, its first clock has to stand in.
         own = [multiply for shifts, multiply in calls if shifts is trace[name]["value"]]
         kinds = [*own, *(multiply for _, multiply in calls), False]
-        return name, kinds[0], *latent_draws(idata, trace, None)
+        return name, kinds[0], *latent_draws(idata, trace, num_draws)
 
     with clocks.calls_of_local() as calls:
         name, multiply, values, draws = problem.inspect(read)
@@ -175,16 +184,16 @@ def _all_shifts(problem: Problem, idata: Draws, site: str | None) -> tuple[pd.Da
         parent, shifts = unwrap(trace[name]["fn"])[0].tree.parent, trace[name]["value"]
         return shifts if multiply else shifts / shifted_rates(parent, shifts, False)[parent]
 
-    num_draws = len(draws["chain"]) * len(draws["draw"])
+    total = len(draws["chain"]) * len(draws["draw"])
 
     def rows() -> Iterator[pd.DataFrame]:
         done = 0
-        for batch in map_draws(factors, problem, values, num_draws, "shifts", progress_bar=False):
+        for batch in map_draws(factors, problem, values, total, "shifts", progress_bar):
             draw, node = np.nonzero(batch)
             yield pd.DataFrame({"draw": done + draw, "node": node, "factor": batch[draw, node]})
             done += len(batch)
 
-    return pd.concat(rows(), ignore_index=True), num_draws
+    return pd.concat(rows(), ignore_index=True), total
 
 
 def clock_sites(trace: Trace) -> list[str]:

@@ -28,7 +28,7 @@ def phylogenetic_signal(
     traits: pd.DataFrame | pd.Series,
     *,
     num_permutations: int = 999,
-    seed: int | None = 0,
+    seed: int | None = None,
     progress_bar: bool = True,
 ) -> Any:
     """Return Blomberg's K and Pagel's lambda, each with a test against no signal.
@@ -43,8 +43,8 @@ def phylogenetic_signal(
         Numbers, indexed by taxon.
     num_permutations : int
         How often the values are shuffled over the tips for the test of K.
-    seed : int or None
-        It fixes the shuffles. None draws a fresh one.
+    seed : int, optional
+        It fixes the shuffles. By default one is drawn, and kept in ``attrs["seed"]``.
     progress_bar : bool
         Whether to show one if the work takes over two seconds.
 
@@ -78,6 +78,7 @@ def phylogenetic_signal(
         rows.append((*k, *_pagel_lambda(clade, values), int(known.sum())))
     names = ["K", "K_p_value", "lambda", "lambda_p_value", "num_taxa"]
     table = pd.DataFrame(rows, [column.name for column in columns], names)
+    table.attrs["seed"] = seed
     return table.iloc[0] if traits.ndim == 1 else table
 
 

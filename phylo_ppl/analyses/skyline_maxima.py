@@ -69,7 +69,7 @@ class SkylineFit:
         ages = close.drop(columns="log_likelihood").to_numpy()
         return np.c_[ages.min(0), ages.max(0)]
 
-    def table(self) -> pd.DataFrame:
+    def summary(self) -> pd.DataFrame:
         """Return the rates of each interval, indexed by the age at its young end."""
         rates = {"speciation": self.speciation, "extinction": self.extinction}
         rates["net_diversification"] = self.speciation - self.extinction
@@ -79,7 +79,7 @@ class SkylineFit:
         lines = [
             f"Skyline with {count(len(self.shift_ages), 'shift')}: log-likelihood "
             f"{self.log_likelihood:.4f}, AIC {self.aic:.2f}",
-            self.table().reset_index().to_string(index=False, float_format="{:.4g}".format),
+            self.summary().reset_index().to_string(index=False, float_format="{:.4g}".format),
         ]
         for age, (low, high), (first, last) in zip(
             self.shift_ages, self.support(), self._ages_within(_TIE), strict=True
@@ -101,12 +101,14 @@ class SkylineTest:
         Twice the gain in log-likelihood.
     simulated : ndarray
         The statistic on trees that were simulated from the null.
+    seed : int
     """
 
     null: SkylineFit
     alternative: SkylineFit
     statistic: float
     simulated: np.ndarray
+    seed: int
 
     @property
     def chi_squared_p_value(self) -> float:
@@ -202,10 +204,11 @@ def skyline_test(
         report(1)
         return statistic(*search.fits(search.simulate(null, observed, rng)))
 
-    generators = np.random.default_rng(chosen_seed(seed)).spawn(num_simulations)
+    seed = chosen_seed(seed)
+    generators = np.random.default_rng(seed).spawn(num_simulations)
     with progress("simulating", num_simulations, progress_bar, delay=2) as bar:
         simulated = np.array(list(in_threads(simulate, generators, bar)))
-    return SkylineTest(null, alternative, statistic(null, alternative), simulated)
+    return SkylineTest(null, alternative, statistic(null, alternative), simulated, seed)
 
 
 def _checked(fit: SkylineFit) -> SkylineFit:

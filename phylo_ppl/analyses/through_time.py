@@ -32,12 +32,13 @@ def rates_through_time(
     site: str | None = None,
     ages: ArrayLike | None = None,
     num_draws: int | None = None,
+    progress_bar: bool = True,
 ) -> xr.Dataset:
     """Return the rates of speciation and extinction at each age, for each draw.
 
     Parameters
     ----------
-    model, idata, tree, data, site, num_draws
+    model, idata, tree, data, site, num_draws, progress_bar
         As for `ancestral_states`, for a model with a `BirthDeath` site.
     ages : array, optional
         By default 200, from the present to the root.
@@ -54,7 +55,7 @@ def rates_through_time(
         interval = growth_at(law.skyline, grid).interval
         return jnp.stack([law.skyline.speciation, law.skyline.extinction])[:, interval]
 
-    both, draws = _at_each_draw(rates, problem, idata, site, num_draws)
+    both, draws = _at_each_draw(rates, problem, idata, site, num_draws, progress_bar)
     speciation, extinction = np.moveaxis(both, 2, 0)
     found = {"speciation": speciation, "extinction": extinction}
     found["net_diversification"] = speciation - extinction
@@ -71,6 +72,7 @@ def lineages_through_time(
     ages: ArrayLike | None = None,
     num_draws: int | None = None,
     seed: int | None = None,
+    progress_bar: bool = True,
 ) -> xr.Dataset:
     """Return the tree's lineages at each age, and those of a simulated tree for each draw.
 
@@ -92,14 +94,16 @@ def lineages_through_time(
         shares = jnp.exp(logs - logs[-1])
         return (shares[1:] - shares[0]) / (1 - shares[0])
 
-    shares, draws = _at_each_draw(share_younger, problem, idata, site, num_draws)
+    shares, draws = _at_each_draw(share_younger, problem, idata, site, num_draws, progress_bar)
     chances = np.diff(shares, prepend=0).clip(0, 1)
-    rng = np.random.default_rng(chosen_seed(seed))
+    seed = chosen_seed(seed)
+    rng = np.random.default_rng(seed)
     splits = rng.multinomial(tree.num_tips - 2, chances / chances.sum(-1, keepdims=True))
     predicted = [*draws, "age"], tree.num_tips - splits.cumsum(-1)[..., :-1]
     return xr.Dataset(
         {"observed": ("age", count_lineages(tree, grid)), "predicted": predicted},
         draws | {"age": grid},
+        {"seed": seed},
     )
 
 
@@ -126,6 +130,7 @@ def _at_each_draw(
     idata: Draws,
     site: str | None,
     num_draws: int | None,
+    progress_bar: bool,
 ) -> tuple[np.ndarray, dict[str, Any]]:
     def law_of(trace: Trace, name: str) -> Any:
         return unwrap(trace[name]["fn"])[0] if trace[name]["type"] == "sample" else None
@@ -146,5 +151,6 @@ def _at_each_draw(
     def of_draw(trace: Trace, _: Array) -> Array:
         return function(law_of(trace, name))
 
-    results = np.concatenate([*map_draws(of_draw, problem, values, math.prod(shape), "", False)])
+    batches = map_draws(of_draw, problem, values, math.prod(shape), "through time", progress_bar)
+    results = np.concatenate(list(batches))
     return results.reshape(*shape, *results.shape[1:]), draws

@@ -145,14 +145,18 @@ def _fill(structure: str, rates: Array, num_states: int) -> Array:
     return from_index(rates, index_matrix(structure, max(num_states, 2)))
 
 
-def reversible(exchange: Array, frequencies: Array) -> Array:
-    """Return rates ``exchange[i, j] x frequencies[j]``, scaled to one change in a unit of time.
+def reversible(exchangeabilities: Array, frequencies: Array) -> Array:
+    """Return ``exchangeabilities[i, j] x frequencies[j]``, scaled to one change a unit of time.
 
-    With a symmetric `exchange`, the frequencies are the stationary ones.
+    With symmetric `exchangeabilities`, the frequencies are the stationary ones.
     """
-    _, exchange, frequencies = on_common_backend(as_floats(exchange), as_floats(frequencies))
-    check_frequencies(frequencies, exchange.shape[-1])
-    rates = exchange * (1 - np.eye(exchange.shape[-1])) * frequencies[..., None, :]
+    _, exchangeabilities, frequencies = on_common_backend(
+        as_floats(exchangeabilities), as_floats(frequencies)
+    )
+    check_frequencies(frequencies, exchangeabilities.shape[-1])
+    rates = (
+        exchangeabilities * (1 - np.eye(exchangeabilities.shape[-1])) * frequencies[..., None, :]
+    )
     return rates / (frequencies[..., None] * rates).sum((-2, -1), keepdims=True)
 
 

@@ -110,7 +110,7 @@ class TreeFits(Fits):
     def summary(self) -> pd.DataFrame:
         """Return each parameter's median, central 95% interval and mean over all the trees.
 
-        `between trees` is the share of its variance that is due to the choice of tree. It is
+        `between_trees` is the share of its variance that is due to the choice of tree. It is
         computed on ranks, which a long tail cannot sway.
         """
         from scipy.stats import rankdata
@@ -119,7 +119,7 @@ class TreeFits(Fits):
         ranks = [rankdata(one).reshape(-1, len(self)) for one in draws.values()]
         shares = [one.mean(0).var() / one.var() if one.var() else np.nan for one in ranks]
         table = summarize(draws, "parameter").set_index("parameter")
-        return table.assign(**{"between trees": shares})
+        return table.assign(between_trees=shares)
 
 
 def require_tree_fits(fits: object) -> None:

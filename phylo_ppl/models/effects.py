@@ -48,5 +48,5 @@ def phylogenetic_effect(name: str, tree: Tree, sd: Array = 1.0) -> Array:
     contrasts = numpyro.sample(f"{name}_contrasts", prior, infer={"is_random_effect": True})
     lengths = tree.branch_lengths / tree.height
     effects = tips_from_contrasts(tree.parent, tree.previous_sibling, lengths, contrasts)
-    label_axes(name, taxon=tree.tip_names)
+    label_axes(name, tip=tree.tip_names)
     return numpyro.deterministic(name, sd * effects)

@@ -31,17 +31,17 @@ _COEFFICIENT = ScaledDefault(
 
 @dataclass(frozen=True, repr=False, eq=False)
 class PGLS(TraitModel):
-    """A regression as `pgls` returns it: a ``model(tree, table)`` that knows its own data.
+    """A regression as `pgls` returns it: a ``model(tree, traits)`` that knows its own data.
 
     Attributes
     ----------
     tree : Tree
-    table : pandas.DataFrame
+    traits : pandas.DataFrame
         Aligned with each other.
     """
 
     tree: Tree = field(kw_only=True)
-    table: pd.DataFrame = field(kw_only=True)
+    traits: pd.DataFrame = field(kw_only=True)
     _design: Design = field(kw_only=True)
     _error: Any = field(kw_only=True)
     _family: Family = field(kw_only=True)
@@ -62,18 +62,18 @@ class PGLS(TraitModel):
             on_bound=[name] if name and best.on_bound else [],
             log_likelihood=best.log_likelihood,
             num_parameters=len(terms) + 1 + (name is not None and self._fixed is None),
-            fitted=pd.Series(fitted, self.table.index, name="fitted"),
-            residuals=pd.Series(response - fitted, self.table.index, name="residual"),
+            fitted=pd.Series(fitted, self.traits.index, name="fitted"),
+            residuals=pd.Series(response - fitted, self.traits.index, name="residual"),
         )
 
     def fit(self, **options: Any) -> xr.DataTree:
         """Sample the posterior. The options are those of `phylo_ppl.fit`."""
-        return fit(self, self.tree, self.table, **options)
+        return fit(self, self.tree, self.traits, **options)
 
 
 def pgls(
     tree: Tree,
-    table: pd.DataFrame,
+    traits: pd.DataFrame,
     formula: str,
     *,
     residuals: str = "brownian",
@@ -91,7 +91,7 @@ def pgls(
     Parameters
     ----------
     tree : Tree
-    table : pandas.DataFrame
+    traits : pandas.DataFrame
         Indexed by taxon. Columns of text are groups.
     formula : str
         In the syntax of formulaic, which is R's: ``"log(y) ~ x * group"``. It is run as code.
@@ -109,8 +109,8 @@ def pgls(
     Examples
     --------
     >>> tree = Tree.from_newick("(((A:1,B:1):1,C:2):1,(D:2,E:2):1);")
-    >>> table = pd.DataFrame({"x": [1, 2, 4, 7, 9], "y": [2, 3, 7, 9, 14]}, index=list("ABCDE"))
-    >>> pgls(tree, table, "y ~ x").maximum_likelihood().coefficients.round(2)
+    >>> traits = pd.DataFrame({"x": [1, 2, 4, 7, 9], "y": [2, 3, 7, 9, 14]}, index=list("ABCDE"))
+    >>> pgls(tree, traits, "y ~ x").maximum_likelihood().coefficients.round(2)
                estimate  standard_error  t_value  p_value
     Intercept      0.16            1.34     0.12     0.91
     x              1.48            0.22     6.74     0.01
@@ -118,17 +118,17 @@ def pgls(
     family = family_named("residuals", residuals)
     if fixed is not None and not family.parameter:
         raise DataError("Brownian residuals have no parameter for fixed=. Choose other residuals=.")
-    tree, table = match(tree, table, unmatched)
-    design = design_of(formula, table)
+    tree, traits = match(tree, traits, unmatched)
+    design = design_of(formula, traits)
     family.build(tree, 1.0, 0.0, fixed or 0.0)  # It refuses a bad tree or value now, not later.
 
-    def body(tree: Tree, table: Any, sample: ScaledSampler) -> None:
-        table = in_tip_order(tree, table) if is_table(table) else table
-        response, matrix, terms = design_of(formula, table)
+    def body(tree: Tree, traits: Any, sample: ScaledSampler) -> None:
+        traits = in_tip_order(tree, traits) if is_table(traits) else traits
+        response, matrix, terms = design_of(formula, traits)
         coefficients = sample("coefficient", _scale_of_coefficients(response, matrix), term=terms)
         sigma2 = sample("sigma2", Scale(0.0, np.nanstd(response)))
         value = sample_parameter(family, tree, sample) if fixed is None else fixed
-        errors = standard_errors(tree, table, error, response)
+        errors = standard_errors(tree, traits, error, response)
         process = family.build(tree, sigma2, 0.0, value, error=errors, offset=matrix @ coefficients)
         numpyro.sample("response", process, obs=response)
 
@@ -140,9 +140,9 @@ def pgls(
         dict(priors or {}),
         target_accept_prob=caution(family),
         tree=tree,
-        table=table,
+        traits=traits,
         _design=design,
-        _error=standard_errors(tree, table, error, design.response),
+        _error=standard_errors(tree, traits, error, design.response),
         _family=family,
         _fixed=fixed,
     )

@@ -57,7 +57,7 @@ class DiversificationComparison:
 
 
 def diversification_candidates(
-    num_states: int = 2, *, hidden: bool = False, **options: Any
+    num_states: int = 2, *, with_hisse: bool = False, **options: Any
 ) -> dict[str, Model]:
     """Return the models of `compare_diversification` by name, to compare in any other way."""
     candidates = {
@@ -65,7 +65,7 @@ def diversification_candidates(
         "BiSSE" if num_states == 2 else "MuSSE": bisse(**options),
         f"CID-{num_states}": character_independent(num_states, **options),
     }
-    if hidden:
+    if with_hisse:
         candidates["HiSSE"] = hisse(2, **options)
         candidates[f"CID-{2 * num_states}"] = character_independent(2 * num_states, **options)
     return candidates
@@ -73,9 +73,9 @@ def diversification_candidates(
 
 def compare_diversification(
     tree: Tree,
-    trait: Characters,
+    data: Characters,
     *,
-    hidden: bool = False,
+    with_hisse: bool = False,
     num_starts: int | None = None,
     seed: int | None = 0,
     progress_bar: bool = True,
@@ -89,20 +89,20 @@ def compare_diversification(
     Parameters
     ----------
     tree : Tree
-    trait : Characters
-    hidden : bool
+    data : Characters
+    with_hisse : bool
         Whether to add HiSSE and the null that matches it.
     num_starts, seed, progress_bar
         As for `maximum_likelihood`. By default a model with hidden classes gets at least 60 starts.
     **options
         For every model: `sampling_fraction` and the others of `models.bisse`.
     """
-    if not isinstance(trait, Characters):
-        raise TypeError(f"trait must be Characters, not {type(trait).__name__}.")
+    if not isinstance(data, Characters):
+        raise TypeError(f"data must be Characters, not {type(data).__name__}.")
 
     def best(model: Model) -> MaximumLikelihood:
         search = partial(
-            maximum_likelihood, model, tree, trait, seed=seed, progress_bar=progress_bar
+            maximum_likelihood, model, tree, data, seed=seed, progress_bar=progress_bar
         )
         found = search(num_starts=num_starts)
         # Most starts can agree on a low maximum, and a null left there would favour the trait.
@@ -111,7 +111,7 @@ def compare_diversification(
             return search(num_starts=_FEWEST_STARTS_WITH_CLASSES)
         return found
 
-    candidates = diversification_candidates(trait.num_states, hidden=hidden, **options)
+    candidates = diversification_candidates(data.num_states, with_hisse=with_hisse, **options)
     fits = {name: best(model) for name, model in candidates.items()}
     table = aic_table(fits)
     table.insert(0, "trait_matters", table.index.str.endswith("SSE"))

@@ -19,6 +19,8 @@ def plot_shifts(
     data: Any = None,
     *,
     site: str | None = None,
+    num_draws: int | None = None,
+    progress_bar: bool = True,
     **options: Any,
 ) -> Axes:
     """Colour each branch by its mean rate under any clock, and mark where a local clock shifts.
@@ -26,9 +28,10 @@ def plot_shifts(
     The first arguments are those of `branch_rates`, and `options` those of `plot_tree`.
     """
     problem = problem_of(model, idata, tree, data)
+    draws: Any = {"num_draws": num_draws, "progress_bar": progress_bar}
     defaults: dict[str, Any] = {"log": True, "label": "Relative rate"}
     if len(problem.inspect(shift_sites)) == 1:
-        marks = shift_probabilities(model, idata, tree, data)
+        marks = shift_probabilities(model, idata, tree, data, **draws)
         defaults |= {"marks": marks, "marks_label": "P(shift)"}
-    rates = branch_rates(model, idata, tree, data, site=site)
+    rates = branch_rates(model, idata, tree, data, site=site, **draws)
     return plot_tree(problem.tree, rates, **defaults | options)

@@ -27,15 +27,16 @@ def structures(run: Run) -> Iterator[Block]:
     if not any(isinstance(site["fn"], RateAssignments) for site in _sites(run)):
         return
     yield Heading("Which rates are zero or equal")
+    changes = rate_probabilities(run.model, run.idata, progress_bar=run.progress_bar)
     yield Table(
         "rate_probabilities",
-        rate_probabilities(run.model, run.idata).rename_axis("change").reset_index(),
+        changes.rename_axis("change").reset_index(),
         "The mean rate of each change, and the probabilities that it is zero, that it happens "
         "while its reverse does not, and that the two have one rate.",
     )
     yield Table(
         "rate_structures",
-        rate_structures(run.model, run.idata),
+        rate_structures(run.model, run.idata, progress_bar=run.progress_bar),
         "The patterns of rates, most probable first. 0 is a rate of zero, and equal numbers are "
         "equal rates.",
     )

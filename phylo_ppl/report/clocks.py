@@ -19,7 +19,7 @@ def clock(run: Run) -> Iterator[Block]:
     yield Heading("Rates across the tree")
     yield Picture(
         "branch_rates",
-        plots.plot_shifts(run.model, run.idata, **run.tree_options),
+        plots.plot_shifts(run.model, run.idata, progress_bar=run.progress_bar, **run.tree_options),
         "The posterior mean of each branch's relative rate."
         + " Circles show the probability of a shift." * has_shifts,
     )
@@ -27,7 +27,7 @@ def clock(run: Run) -> Iterator[Block]:
     yield Table("branch_rates", rates, "The mean relative rate of each branch.", file_only=True)
     if not has_shifts:
         return
-    table = shift_table(run.model, run.idata).drop(columns="node")
+    table = shift_table(run.model, run.idata, progress_bar=run.progress_bar).drop(columns="node")
     if table.empty:
         yield Text("No part of the tree has a shift with a probability of 0.25 or more.")
         return

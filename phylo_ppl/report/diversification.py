@@ -52,7 +52,7 @@ def trait_effect(run: Run) -> Iterator[Block]:
 
 def _options_of(run: Run, law: SSE) -> dict[str, Any] | None:
     """Return the options of the matching ready-made models, if they can be told."""
-    options: dict[str, Any] = {"hidden": len(law.classes) > 1}
+    options: dict[str, Any] = {"with_hisse": len(law.classes) > 1}
     if isinstance(run.model, SSEModel):
         return options | dict(run.model.options)
     fraction = law.sampling_fraction
@@ -76,7 +76,7 @@ def through_time(run: Run) -> Iterator[Block]:
         shares = np.bincount(counts.values.ravel().astype(int)) / counts.size
         table = pd.DataFrame({"shifts": range(len(shares)), "probability": shares})
         yield Table("num_shifts", table, "The posterior probability of each number of shifts.")
-    rates = rates_through_time(run.model, run.idata)
+    rates = rates_through_time(run.model, run.idata, progress_bar=run.progress_bar)
     yield Picture(
         "rates_through_time",
         plots.plot_rates_through_time(rates),
@@ -91,7 +91,9 @@ def through_time(run: Run) -> Iterator[Block]:
     quantiles = rates.quantile([0.025, 0.5, 0.975], ["chain", "draw"]).to_dataarray("rate")
     yield Table("rates_through_time", quantiles.rename("value"), "The same.", file_only=True)
     lineages = (
-        lineages_through_time(run.model, run.idata, seed=run.seed) if can_simulate[0] else run.tree
+        lineages_through_time(run.model, run.idata, seed=run.seed, progress_bar=run.progress_bar)
+        if can_simulate[0]
+        else run.tree
     )
     yield Picture(
         "lineages",

@@ -39,8 +39,8 @@ def test_a_posterior_that_is_off_centre_or_of_the_wrong_width_fails(bias, spread
 
 @pytest.mark.slow
 def test_mk_is_calibrated():
-    ranks = pp.calibration_ranks(**CASES["mk"]._asdict(), **QUICK)
-    checks = pp.calibration_checks(ranks)
+    ranks = pp.sbc_ranks(**CASES["mk"]._asdict(), **QUICK)
+    checks = pp.sbc_checks(ranks)
     assert list(checks.index) == ["total_log_likelihood", "rate[0 -> 1]", "rate[1 -> 0]"]
     assert checks["adjusted_p_value"].min() > 0.01
     assert ranks["ess"].min() >= 38
@@ -56,7 +56,7 @@ def test_a_fit_that_ignores_the_data_fails_on_the_likelihood_alone():
         with numpyro.handlers.scale(scale=1e-6):
             numpyro.sample("values", dist.Normal(mean), obs=values)
 
-    checks = pp.calibration_checks(pp.calibration_ranks(deaf, TREE, np.zeros(10), **QUICK))
+    checks = pp.sbc_checks(pp.sbc_ranks(deaf, TREE, np.zeros(10), **QUICK))
     assert checks["adjusted_p_value"]["total_log_likelihood"] < 1e-6
     # Most draws of `is_high` tie with the truth.
     assert list(checks.index[checks["adjusted_p_value"] > 0.01]) == ["is_high", "mean"]
@@ -84,7 +84,7 @@ def test_a_threshold_replicate_holds_the_liabilities_that_gave_its_states():
 @pytest.mark.parametrize("name", ["skyline constant", "bisse"])
 def test_a_model_of_the_tree_needs_a_simulator(name):
     with pytest.raises(pp.DataError, match="needs a tree of its own"):
-        pp.calibration_ranks(*CASES[name][:3])
+        pp.sbc_ranks(*CASES[name][:3])
 
 
 def test_simulators_that_would_give_wrong_ranks_are_refused():

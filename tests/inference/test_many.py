@@ -45,7 +45,7 @@ def test_the_trees_are_pooled_with_equal_weights(fits):
     np.testing.assert_allclose(summary["median"], rates.median(["tree", "chain", "draw"]))
     ranks = rates[..., 0].to_series().rank()
     share = ranks.groupby("tree").transform("mean").var() / ranks.var()
-    assert summary["between trees"].iloc[0] == pytest.approx(share)
+    assert summary["between_trees"].iloc[0] == pytest.approx(share)
 
 
 def test_convergence_is_judged_tree_by_tree(fits):

@@ -130,8 +130,8 @@ def test_the_table_of_changes(maps, names, view, codes):
         assert [found.age, found.time_in_earlier_state, found.since_root] == pytest.approx(means)
         interval = np.quantile([row["waited"] for row in rows], [0.025, 0.975])
         assert [found.time_lower, found.time_upper] == pytest.approx(interval)
-    assert len(maps.change_table(*names, 0.2)) == (table.probability >= 0.2).sum()
-    in_clade = maps.change_table(*names, 0, clade=["A", "D"])
+    assert len(maps.change_table(*names, min_probability=0.2)) == (table.probability >= 0.2).sum()
+    in_clade = maps.change_table(*names, min_probability=0, clade=["A", "D"])
     assert set(in_clade.node) == set(firsts) & set(branches_of(maps.tree, ["A", "D"], False))
 
 

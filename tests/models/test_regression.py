@@ -162,8 +162,8 @@ def test_contrasts_and_signal_name_a_bad_column():
 def test_signal_ignores_an_outgroup_without_data():
     tree = pp.Tree.from_newick("((((A:1,B:2):3,C:2):1,(D:1,E:1,F:0.5):2,G:1):9,Ab:12);")
     trait = pd.Series([1.0, 2.4, 2.5, 3.0, 4.1, 3.6, np.nan], list("ABCDEFG"))
-    alone = pp.phylogenetic_signal(tree.clade("A", "G"), trait)
-    assert_allclose(pp.phylogenetic_signal(tree, trait.reindex(tree.tip_names)), alone)
+    alone = pp.phylogenetic_signal(tree.clade("A", "G"), trait, seed=0)
+    assert_allclose(pp.phylogenetic_signal(tree, trait.reindex(tree.tip_names), seed=0), alone)
 
 
 def test_a_formula_takes_square_roots_and_errors_are_given_by_name():
@@ -189,7 +189,7 @@ def test_signal_against_every_permutation_and_a_grid_of_lambdas():
         return -(np.linalg.slogdet(covariance)[1] + 6 * np.log(squares)) / 2
 
     trait = pd.Series([*values, np.nan], tree.tip_names)
-    signal = pp.phylogenetic_signal(tree, trait, num_permutations=50_000)
+    signal = pp.phylogenetic_signal(tree, trait, num_permutations=50_000, seed=0)
     exact = np.mean([k(np.array(p)) >= k(values) - 1e-12 for p in itertools.permutations(values)])
     assert_allclose(signal["K"], k(values))
     assert abs(signal["K_p_value"] - exact) < 4 * np.sqrt(exact / 50_000)
@@ -229,7 +229,7 @@ def test_a_poisson_regression_with_the_random_effect_matches_importance_sampling
         poisson, tree, counts, seed=1, target_accept_prob=0.99, progress_bar=False
     ).posterior
     found = posterior["species"].mean(["chain", "draw"])
-    assert found["taxon"].values.tolist() == list("ABCDE")
+    assert found["tip"].values.tolist() == list("ABCDE")
     assert_allclose(found, weights @ effects / weights.sum(), atol=0.06)
     with pytest.raises(pp.DataError, match="random effects"):
         pp.maximum_likelihood(poisson, tree, counts)

@@ -122,7 +122,7 @@ class MaximumLikelihood(Mapping[str, xr.DataArray]):
         """The parameters that can move, alone or with others, while the likelihood stays level."""
         return self._noted(NOT_IDENTIFIED)
 
-    def table(self) -> pd.DataFrame:
+    def summary(self) -> pd.DataFrame:
         """Return each parameter's `estimate`, `standard_error` and `note`."""
         rows = {}
         for name in self._surface.shapes:
@@ -159,7 +159,7 @@ class MaximumLikelihood(Mapping[str, xr.DataArray]):
         return Uncertainty(*(in_standard_order(problem, values, part) for part in parts))
 
     def _noted(self, note: str) -> list[str]:
-        table = self.table()
+        table = self.summary()
         return table.index[table["note"] == note].tolist()
 
     def _labelled(self, values: dict[str, np.ndarray]) -> xr.Dataset:
@@ -188,5 +188,5 @@ class MaximumLikelihood(Mapping[str, xr.DataArray]):
             f"{self.num_agreeing} of {count(self.num_starts, 'start')} reached this maximum",
         ]
         if self.num_parameters:
-            lines += self.table().to_string(float_format="{:.4g}".format, na_rep="").splitlines()
+            lines += self.summary().to_string(float_format="{:.4g}".format, na_rep="").splitlines()
         return "\n".join(line.rstrip() for line in lines)

@@ -39,7 +39,7 @@ _FIRST_SAMPLES = 100
 _MOST_ENTRIES = 8
 
 
-def calibration_ranks(
+def sbc_ranks(
     model: ModelFunction,
     tree: Tree,
     data: Any,
@@ -57,7 +57,7 @@ def calibration_ranks(
 
     If the model's density, its simulation and the sampler agree, each rank is uniform (Talts et
     al. 2018). The log-likelihood is ranked too, since a fit that ignores the data passes on the
-    parameters alone (Modrák et al. 2023). Judge the result with `calibration_checks`.
+    parameters alone (Modrák et al. 2023). Judge the result with `sbc_checks`.
 
     Parameters
     ----------
@@ -124,8 +124,8 @@ def calibration_ranks(
     ).isel(quantity=(kept != kept[0, 0]).any((0, 1)) | (equal < len(kept)).any(0))
 
 
-def calibration_checks(ranks: xr.Dataset) -> pd.DataFrame:
-    """Test each quantity's ranks, from `calibration_ranks`, for uniformity.
+def sbc_checks(ranks: xr.Dataset) -> pd.DataFrame:
+    """Test each quantity's ranks, from `sbc_ranks`, for uniformity.
 
     Returns
     -------
@@ -136,7 +136,7 @@ def calibration_checks(ranks: xr.Dataset) -> pd.DataFrame:
         most one run of 20.
     """
     if not isinstance(ranks, xr.Dataset) or "rank" not in ranks:
-        raise DataError("Pass the result of calibration_ranks.")
+        raise DataError("Pass the result of sbc_ranks.")
     values = ranks["rank"].transpose("replicate", "quantity").values
     levels, p_values = (values + 0.5) / NUM_RANKS, uniformity_p_values(values, NUM_RANKS)
     columns = {
