@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -47,7 +48,7 @@ class Density:
     program: str = ""
     """The digest of its `Program`."""
     room: int = 0
-    """The most draws that one call of `_advance` may make."""
+    """The most draws that one call of `advance` may make."""
     is_costly: bool = field(default=False, compare=False)
     """Whether each step solves differential equations, so that a good start pays."""
     most_dense: int = field(default=0, compare=False)
@@ -160,7 +161,7 @@ def _key(seed: int, *stream: int) -> Any:
 
 @jax.jit(static_argnums=(0, 1))
 @runs_models
-def _advance(
+def advance(
     density: Density,
     settings: Settings,
     arrays: list[Array],
@@ -169,6 +170,7 @@ def _advance(
     power: Array | None,
     is_first: bool,
 ) -> tuple[State, Any]:
+    """Make `count` iterations. Return the last state, and records with `Density.room` rows."""
     posterior = density.target(arrays)
     target = posterior.tempered(power)
 
@@ -208,13 +210,17 @@ def start_chain(
     return state
 
 
+def shape_of_point(density: Density) -> Point:
+    """Return the shapes and types of a point."""
+    return _guess.eval_shape(density, density.problem.arrays, {}, _key(0))
+
+
 def compile_loop(density: Density, settings: Settings, power: float | None) -> None:
     """Compile what `extend` runs. That needs no first state, so it can go on beside the start."""
     arrays, key = density.problem.arrays, _key(0)
-    point = _guess.eval_shape(density, arrays, {}, key)
-    state = _initialize.eval_shape(density, settings, arrays, point, key)
+    state = _initialize.eval_shape(density, settings, arrays, shape_of_point(density), key)
     state = jax.tree.map(lambda one: np.zeros(one.shape, one.dtype), state)
-    _advance(density, settings, arrays, state, 0, power, False)
+    advance(density, settings, arrays, state, 0, power, False)
 
 
 def is_finite(state: State) -> bool:
@@ -258,25 +264,46 @@ def extend(
 
     With a `power`, the likelihood is raised to it; all powers share one compilation.
     """
+    step = partial(advance, density, settings, density.problem.arrays)
+    state, end, records = in_calls(step, made, until, num_discarded, power, seconds, density.room)
+    return Stretch(state, end, as_draws(density, settings, records))
+
+
+def in_calls(
+    step: Callable[..., tuple[State, Any]],
+    made: Stretch,
+    until: int,
+    num_discarded: int,
+    power: float | None,
+    seconds: float,
+    room: int,
+) -> tuple[State, int, Any]:
+    """Call `advance` often enough for Ctrl-C. Return the state, the end, and any records kept."""
     state, end, parts = made.state, made.end, []
-    arrays, deadline, count = density.problem.arrays, time.perf_counter() + seconds, 1
+    deadline, count = time.perf_counter() + seconds, 1
     while end < until and (end == made.end or time.perf_counter() < deadline):
         began, count = time.perf_counter(), min(count, until - end)
-        state, records = _advance(density, settings, arrays, state, count, power, not end)
+        state, records = step(state, count, power, not end)
         state = jax.device_get(state)
         if end + count > num_discarded:
-            kept = slice(max(num_discarded - end, 0), count)
-            parts.append(_kept(density, settings, records, kept))
+            parts.append(_rows(records, slice(max(num_discarded - end, 0), count)))
         end += count
         # The draws do not depend on how they are batched, so the clock may decide that.
         pace = min(_SECONDS_A_CALL / (time.perf_counter() - began), _FASTEST_GROWTH)
-        count = int(np.clip(count * pace, 1, density.room))
-    return Stretch(state, end, (joined(parts),) if parts else ())
+        count = int(np.clip(count * pace, 1, room))
+    return state, end, joined(parts) if parts else None
 
 
-def _kept(density: Density, settings: Settings, records: Any, rows: slice) -> Draws:
-    values, stats = jax.tree.map(lambda array: np.asarray(array)[rows].copy(), records)
+def _rows(records: Any, rows: slice) -> Any:
+    return jax.tree.map(lambda array: np.asarray(array)[rows].copy(), records)
+
+
+def as_draws(density: Density, settings: Settings, records: Any) -> tuple[Draws, ...]:
+    """Turn the records of one chain, if there are any, into `Stretch.parts`."""
+    if records is None:
+        return ()
+    values, stats = records
     values |= {m.site: packing.Packed.of(values[m.site]) for m in density.moves if m.is_sparse}
     stats["tree_depth"] = np.frexp(stats["n_steps"])[1]
     stats["reached_max_treedepth"] = stats["n_steps"] >= 2**settings.max_tree_depth - 1
-    return values, stats
+    return ((values, stats),)

@@ -16,6 +16,7 @@ import xarray as xr
 from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.errors import check_count
 from phylo_ppl.data.versions import STAMP
+from phylo_ppl.devices import Device, on_cpu
 from phylo_ppl.inference import chains, fingerprints, results, sampling
 from phylo_ppl.inference.batches import tracing_once
 from phylo_ppl.inference.checkpoints import Checkpoint
@@ -52,6 +53,7 @@ def fit(
     init_values: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
     log_likelihood: bool = True,
     client: Client = None,
+    device: Device | None = None,
     checkpoint: FilePath | None = None,
     checkpoint_seconds: float = 30.0,
 ) -> xr.DataTree:
@@ -84,6 +86,9 @@ def fit(
         Whether to add the group that `az.loo` reads, up to 17 million values; see `leave_one_out`.
     client : distributed.Client, optional
         Run the chains on a Dask cluster. The draws are the same.
+    device : {"cpu", "gpu"}, optional
+        A GPU runs all the chains as one batch. That pays only on large work, so the default is
+        the CPU, unless JAX's platforms leave it out.
     checkpoint : str or path, optional
         A folder in which the run's progress is saved. The same call goes on from there, to the
         draws of an uninterrupted run; a larger `num_samples` extends it.
@@ -116,6 +121,7 @@ def fit(
         init_values=init_values,
         log_likelihood=log_likelihood,
         client=client,
+        device=device,
         checkpoint=checkpoint,
         checkpoint_seconds=checkpoint_seconds,
     )
@@ -156,6 +162,7 @@ class Run:
         self.plans: dict[Any, _Plan] = {}
         self.chains: dict[Any, list[sampling.Chain]] = {}
 
+    @on_cpu
     def finish(self) -> Any:
         """Sample, and return the labelled draws: after Ctrl-C, those that there are."""
         try:
@@ -165,13 +172,13 @@ class Run:
         except KeyboardInterrupt:
             if (result := self._result(is_interrupted=True)) is None:
                 raise
-            warnings.warn(self._interruption(result), InterruptedWarning, stacklevel=3)
+            warnings.warn(self._interruption(result), InterruptedWarning, stacklevel=4)
             return result
         if problems:
             subject = "This fit" if self.kind is None else "Some of these fits"
             listed = "".join(f"\n- {problem}" for problem in problems)
             text = f"{subject} may not have converged.{listed}"
-            warnings.warn(text, ConvergenceWarning, stacklevel=3)
+            warnings.warn(text, ConvergenceWarning, stacklevel=4)
         return result
 
     def _plan(self) -> None:
@@ -215,7 +222,7 @@ class Run:
                     checkpoint.save_if_due()
 
             try:
-                sampling.advance(running, until, options.client, report)
+                sampling.advance(running, until, options.client, report, options.sampling_device)
             finally:
                 if checkpoint:
                     checkpoint.save()
@@ -226,7 +233,7 @@ class Run:
             for label, plan in self.plans.items()
             for number, given in enumerate(plan.given)
         ]
-        begun = sampling.begin(starts, self.options.client)
+        begun = sampling.begin(starts, self.options.client, None, self.options.sampling_device)
         for label, plan in self.plans.items():
             with naming(self.kind, label):
                 self.chains[label] = [next(begun) for _ in plan.given]
@@ -247,6 +254,7 @@ class Run:
             "another model or other priors": digest(
                 *((plan.density.program, plan.density.moves) for plan in plans)
             ),
+            "another device": self.options.sampling_device,
             "other init_values": digest(*given),
         }
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from phylo_ppl._jax_setup import usable_cores
+from phylo_ppl.devices import on_cpu
 
 type Client = Any
 """A `distributed.Client`, or None for this machine. Dask is an extra, so it is never imported."""
@@ -31,21 +32,24 @@ def work_through[Task](
     next_job: Callable[[Task], Job | None],
     take: Callable[[Task, Any], object],
     client: Client,
+    num_threads: int | None = None,
 ) -> None:
     """Run each task's jobs in turn until it has no more, and many tasks side by side.
 
     `next_job` and `take`, which gets each result, are called in this thread. Tasks begin in order,
     and those that have begun take turns. Ctrl-C or an error drops the jobs that are under way.
+    Without a client there is a thread for each core, or `num_threads`.
     """
     waiting: deque[Task] = deque(tasks)
     running: dict[Future, Task] = {}
-    with _executor(client) as executor:
+    num_threads = num_threads or usable_cores()
+    with _executor(client, num_threads) as executor:
         while waiting or running:
-            room = _room(client)
+            room = _room(client, num_threads)
             while waiting and len(running) < room:
                 task = waiting.popleft()
                 if (job := next_job(task)) is not None:
-                    running[executor.submit(job)] = task
+                    running[executor.submit(_run, job)] = task
             # Without a timeout, Ctrl-C would not end the wait on Windows.
             for future in wait(running, timeout=1, return_when=FIRST_COMPLETED).done:
                 task = running.pop(future)
@@ -53,17 +57,22 @@ def work_through[Task](
                 waiting.appendleft(task)
 
 
-def _room(client: Client) -> int:
+@on_cpu
+def _run(job: Job) -> Any:
+    return job()
+
+
+def _room(client: Client, num_threads: int) -> int:
     """Return how many jobs to hand out, so that none of the cores waits for its next."""
     if client is None:
-        return 2 * usable_cores()
+        return 2 * num_threads
     return max(2 * sum(client.nthreads().values()), _FEWEST_WAITING_ON_A_CLUSTER)
 
 
 @contextmanager
-def _executor(client: Client) -> Iterator[Executor]:
+def _executor(client: Client, num_threads: int) -> Iterator[Executor]:
     if client is None:
-        executor = ThreadPoolExecutor(usable_cores())
+        executor = ThreadPoolExecutor(num_threads)
         ending = {"cancel_futures": True}
     else:
         executor, ending = client.get_executor(pure=False), {"wait": False}

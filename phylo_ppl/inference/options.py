@@ -9,6 +9,7 @@ import numpy as np
 
 from phylo_ppl.data import DataError
 from phylo_ppl.data.errors import check_count, unknown_name
+from phylo_ppl.devices import Device, usual_device
 from phylo_ppl.inference.jobs import Client, check_client
 from phylo_ppl.inference.problem import Problem, Trace, is_latent
 from phylo_ppl.io.files import FilePath
@@ -29,6 +30,7 @@ class FitOptions:
     dense_mass: bool | None = None
     init_values: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None
     client: Client = None
+    device: Device | None = None
     checkpoint: FilePath | None = None
     checkpoint_seconds: float = 30.0
 
@@ -38,8 +40,14 @@ class FitOptions:
         check_count("num_chains", self.num_chains, 1)
         check_count("max_tree_depth", self.max_tree_depth, 1)
         check_client(self.client)
+        _check_device(self.device, self.client)
         if not self.checkpoint_seconds >= 0:
             raise DataError(f"checkpoint_seconds={self.checkpoint_seconds!r} must be at least 0.")
+
+    @property
+    def sampling_device(self) -> Device:
+        """Where the chains run."""
+        return self.device or usual_device()
 
     def first_values(self, problem: Problem) -> list[dict[str, np.ndarray]]:
         """Return `init_values` for each chain, checked against the model's sites."""
@@ -66,3 +74,16 @@ class FitOptions:
             return np.asarray(value, sites[name].dtype)
 
         return [{name: checked(name, one[name]) for name in sorted(one)} for one in each]
+
+
+def _check_device(device: Device | None, client: Client) -> None:
+    if device not in (None, "cpu", "gpu"):
+        raise DataError(f"device={device!r} must be 'cpu' or 'gpu'.")
+    if device is not None and client is None:
+        try:
+            jax.devices(device)
+        except RuntimeError as error:
+            raise DataError(
+                f"JAX finds no {device.upper()}. Leave out device={device!r}, or see that "
+                "JAX_PLATFORMS allows it; a GPU also needs JAX's build for it, such as jax[cuda13]."
+            ) from error

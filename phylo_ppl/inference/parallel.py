@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from tqdm import tqdm
 
 from phylo_ppl._jax_setup import usable_cores
+from phylo_ppl.devices import on_cpu
 
 type Report = Callable[[int], None]
 
@@ -35,7 +36,7 @@ def in_threads[Task, Result](
         with lock:
             bar.update(count)
 
-    cores = usable_cores()
+    cores, work = usable_cores(), on_cpu(work)
     with ThreadPoolExecutor(cores) as pool:
         try:
             # Tasks are handed out a few at a time, so that unread results cannot pile up.

@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from phylo_ppl.inference import chains
+from phylo_ppl.devices import Device, on_device
+from phylo_ppl.inference import chains, lockstep
 from phylo_ppl.inference.chains import Density, Stretch
 from phylo_ppl.inference.jobs import Client, Job, work_through
 from phylo_ppl.inference.kernel import Settings, State
 
-# The draws do not depend on these. A job on a cluster must be worth sending.
+# The draws do not depend on these. A job on a cluster or a GPU must be worth sending.
 _SECONDS_A_LOCAL_JOB, _SECONDS_A_REMOTE_JOB = 0.5, 5.0
 
 
@@ -41,10 +42,12 @@ class Chain:
     """Finds a better start, as a part of the first job."""
 
 
-def begin(starts: Sequence[Start], client: Client, power: float | None = None) -> Iterator[Chain]:
+def begin(
+    starts: Sequence[Start], client: Client, power: float | None = None, device: Device = "cpu"
+) -> Iterator[Chain]:
     """Yield a chain from each start. Where the data are impossible, raise in its place."""
     jobs: dict[int, Job] = {}
-    if client is None:
+    if client is None and device == "cpu":
         jobs[-1] = partial(chains.compile_loop, starts[0].density, starts[0].settings, power)
     jobs |= {n: partial(chains.start_chain, **vars(start)) for n, start in enumerate(starts)}
     states: dict[int, State] = {}
@@ -65,30 +68,57 @@ def begin(starts: Sequence[Start], client: Client, power: float | None = None) -
 
 
 def advance(
-    running: Sequence[Chain], until: int, client: Client, report: Callable[[int], object]
+    running: Sequence[Chain],
+    until: int,
+    client: Client,
+    report: Callable[[int], object],
+    device: Device = "cpu",
 ) -> None:
     """Bring each chain to `until` iterations. `report` hears of the number that each job made."""
-    seconds = _SECONDS_A_LOCAL_JOB if client is None else _SECONDS_A_REMOTE_JOB
+    is_batched = device == "gpu"
+    seconds = _SECONDS_A_LOCAL_JOB if client is None and not is_batched else _SECONDS_A_REMOTE_JOB
 
-    def job(chain: Chain) -> Job | None:
-        if chain.made.end >= until:
+    def job(batch: list[Chain]) -> Job | None:
+        if batch[0].made.end >= until:
             return None
         # The draws so far stay here.
-        bare = replace(chain, made=chain.made._replace(parts=()))
-        return partial(_run_for, bare, until, seconds)
+        bare = [replace(chain, made=chain.made._replace(parts=())) for chain in batch]
+        return partial(_run_on_gpu if is_batched else _run_alone, bare, until, seconds)
 
-    def take(chain: Chain, stretch: Stretch) -> None:
-        count = stretch.end - chain.made.end
-        chain.made = chain.made.followed_by(stretch)
+    def take(batch: list[Chain], stretches: list[Stretch]) -> None:
+        count = (stretches[0].end - batch[0].made.end) * len(batch)
+        for chain, stretch in zip(batch, stretches, strict=True):
+            chain.made = chain.made.followed_by(stretch)
         report(count)
 
-    work_through(running, job, take, client)
+    batches = _batches(running) if is_batched else [[chain] for chain in running]
+    work_through(batches, job, take, client, 1 if is_batched else None)
 
 
-def _run_for(chain: Chain, until: int, seconds: float) -> Stretch:
-    made = chain.made
-    if chain.improve is not None and not made.end:
-        made = Stretch(chain.improve(made.state))
-    return chains.extend(
-        chain.density, chain.settings, made, until, chain.num_discarded, chain.power, seconds
-    )
+def _batches(running: Sequence[Chain]) -> Iterator[list[Chain]]:
+    alike: dict[tuple, list[Chain]] = {}
+    for chain in running:
+        key = chain.density, chain.settings, chain.made.end, chain.num_discarded, chain.power
+        alike.setdefault(key, []).append(chain)
+    for own in alike.values():
+        count = lockstep.num_batches(own[0].density, own[0].settings, len(own))
+        yield from (own[first::count] for first in range(count))
+
+
+def _so_far(chain: Chain) -> Stretch:
+    if chain.improve is None or chain.made.end:
+        return chain.made
+    return Stretch(chain.improve(chain.made.state))
+
+
+def _run_alone(batch: list[Chain], until: int, seconds: float) -> list[Stretch]:
+    (chain,) = batch
+    rest = until, chain.num_discarded, chain.power, seconds
+    return [chains.extend(chain.density, chain.settings, _so_far(chain), *rest)]
+
+
+def _run_on_gpu(batch: list[Chain], until: int, seconds: float) -> list[Stretch]:
+    densities, made = [chain.density for chain in batch], list(map(_so_far, batch))
+    rest = until, batch[0].num_discarded, batch[0].power, seconds
+    with on_device("gpu"):
+        return lockstep.extend(densities, batch[0].settings, made, *rest)

@@ -11,6 +11,7 @@ from jax.scipy.linalg import solve_triangular
 
 from phylo_ppl.kernels import gaussian
 from phylo_ppl.kernels.gaussian import Steps
+from phylo_ppl.kernels.loops import each
 
 
 class Diffusion(NamedTuple):
@@ -61,7 +62,7 @@ def map_batch(
 
         return function(Diffusion(*map(element, process, _EVENT_NDIMS)), element(values, 2))
 
-    results = lax.map(one, jnp.arange(np.prod(shape)))
+    results = each(one, jnp.arange(np.prod(shape)))
     return jax.tree.map(lambda array: array.reshape(shape + array.shape[1:]), results)
 
 

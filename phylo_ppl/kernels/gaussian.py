@@ -15,7 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from phylo_ppl.devices import is_wide
 from phylo_ppl.kernels.loops import binary_exponent, one_at_a_time, power_of_two, read, stage, write
+from phylo_ppl.kernels.walks import walk_down, walk_up
 
 # Running products that are kept side by side, so that none waits for the last multiplication.
 _LANES = 128
@@ -149,7 +151,7 @@ def upward(parent: Array, steps: Steps, tips: Array) -> Upward:
 
     blank = jnp.broadcast_to(_nothing_like(steps.root), (len(parent), *steps.root.shape))
     first = blank.at[: len(tips)].set(tips).at[-1].set(steps.root)
-    return lax.fori_loop(0, len(parent) - 1, absorb, Upward(first, blank))
+    return walk_up(parent, absorb, Upward(first, blank))
 
 
 def _innovations(steps: Steps, up: Upward) -> tuple[Array, Array]:
@@ -163,7 +165,7 @@ def _innovations(steps: Steps, up: Upward) -> tuple[Array, Array]:
 def _totals(steps: Steps, up: Upward, tips: Array) -> tuple[Array, Array]:
     """Return r' inv(C) r and log det(2 pi C), for observed values of covariance C."""
     count = len(up.inside) - 1
-    lanes = min(count, _LANES)
+    lanes = count if is_wide() else min(count, _LANES)
 
     def add(block: Array, totals: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         first = jnp.minimum(block * lanes, count - lanes)
@@ -196,12 +198,11 @@ def _totals(steps: Steps, up: Upward, tips: Array) -> tuple[Array, Array]:
 @stage
 def _downward(parent: Array, steps: Steps, up: Upward) -> tuple[Array, Array]:
     """Return the beliefs of each node from the data below it, and from everything else."""
-    last, decays = len(parent) - 1, _decays(steps)
+    decays = _decays(steps)
 
-    def release(step: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def release(node: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         # A node's row of `later` also takes in its children, the last one first.
         later, outside = state
-        node = last - 1 - step
         above, decay = read(parent, node), _at(decays, node, 1.0)
         others = combine(read(later, above), read(up.siblings, node))
         scale = jnp.where(_is_mean(others), decay, decay**2)
@@ -211,7 +212,7 @@ def _downward(parent: Array, steps: Steps, up: Upward) -> tuple[Array, Array]:
         return write(later, above, combine(read(later, above), message, decay)), outside
 
     blank = jnp.broadcast_to(_nothing_like(steps.root), up.inside.shape)
-    later, outside = lax.fori_loop(0, last, release, (blank, blank.at[-1].set(steps.root)))
+    later, outside = walk_down(parent, release, (blank, blank.at[-1].set(steps.root)))
     return up.inside.at[-1].set(later[-1]), outside
 
 

@@ -4,35 +4,32 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from phylo_ppl.kernels.loops import one_at_a_time, read, write
+from phylo_ppl.kernels.walks import walk_down, walk_up
 
 
 @one_at_a_time
 def nearest_marked(parent: Array, marked: Array) -> Array:
     """Return, for each node, the nearest marked node at or above it; the root if there is none."""
-    last = len(parent) - 1
 
-    def inherit(step: Array, sources: Array) -> Array:
-        node = last - 1 - step
+    def inherit(node: Array, sources: Array) -> Array:
         above = read(sources, read(parent, node))
         return write(sources, node, jnp.where(read(marked, node), node, above))
 
-    return lax.fori_loop(0, last, inherit, jnp.full(len(parent), last))
+    return walk_down(parent, inherit, jnp.full(len(parent), len(parent) - 1))
 
 
 @jax.custom_vjp
 @one_at_a_time
 def path_sums(parent: Array, values: Array) -> Array:
     """Return the sum of the values from the root down to each node, both included."""
-    last = len(parent) - 1
 
-    def add(step: Array, sums: Array) -> Array:
-        node = last - 1 - step
+    def add(node: Array, sums: Array) -> Array:
         return write(sums, node, read(sums, node) + read(sums, read(parent, node)))
 
-    return lax.fori_loop(0, last, add, values)
+    return walk_down(parent, add, values)
 
 
 @one_at_a_time
@@ -43,7 +40,7 @@ def subtree_sums(parent: Array, values: Array) -> Array:
         above = read(parent, node)
         return write(sums, above, read(sums, above) + read(sums, node))
 
-    return lax.fori_loop(0, len(parent) - 1, add, values)
+    return walk_up(parent, add, values)
 
 
 path_sums.defvjp(
@@ -60,7 +57,7 @@ def subtree_maxima(parent: Array, values: Array) -> Array:
         above = read(parent, node)
         return write(maxima, above, jnp.maximum(read(maxima, above), read(maxima, node)))
 
-    return lax.fori_loop(0, len(parent) - 1, lift, values)
+    return walk_up(parent, lift, values)
 
 
 @one_at_a_time
@@ -69,7 +66,7 @@ def _weighted_subtree_sums(parent: Array, weights: Array, values: Array) -> Arra
         above = read(parent, node)
         return write(sums, above, read(sums, above) + read(weights, node) * read(sums, node))
 
-    return lax.fori_loop(0, len(parent) - 1, add, values)
+    return walk_up(parent, add, values)
 
 
 def passed_down(rule: Callable[..., Array]) -> Callable[[Array, Array, tuple], Array]:
@@ -82,14 +79,12 @@ def passed_down(rule: Callable[..., Array]) -> Callable[[Array, Array, tuple], A
     @jax.custom_vjp
     @one_at_a_time
     def walk(parent: Array, first: Array, arrays: tuple) -> Array:
-        last = len(parent) - 1
 
-        def visit(step: Array, values: Array) -> Array:
-            node = last - 1 - step
+        def visit(node: Array, values: Array) -> Array:
             own = (read(array, node) for array in arrays)
             return write(values, node, rule(read(values, read(parent, node)), *own))
 
-        return lax.fori_loop(0, last, visit, jnp.full(len(parent), first))
+        return walk_down(parent, visit, jnp.full(len(parent), first))
 
     def forward(parent: Array, first: Array, arrays: tuple) -> tuple:
         values = walk(parent, first, arrays)

@@ -1,11 +1,13 @@
 """Building blocks for loops that XLA compiles into one native function.
 
 On large buffers a loop is native only while its body compiles to at most eight operations, none
-of them a library call. Past that, each step costs about 100 times more.
+of them a library call. Past that, each step costs about 100 times more. On a GPU every step costs
+that much, so there these blocks do at once whatever they can.
 """
 
 from collections.abc import Callable
-from functools import reduce
+from dataclasses import dataclass, replace
+from functools import reduce, wraps
 from typing import Any
 
 import jax
@@ -14,21 +16,68 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jax.experimental.xla_metadata import xla_metadata_call
 
+from phylo_ppl.devices import is_wide
+
 # Sizes up to which a fused product beats a call to the matrix library.
 _FEW_MULTIPLICATIONS = 4096
 _SHORT_SUM = 16
 
 
-def read(buffer: Array, index: Array | int, axis: int = 0) -> Array:
+@dataclass(frozen=True)
+class Pending:
+    """A buffer, and the changes that one of many simultaneous visits wants to make to it."""
+
+    buffer: Array
+    written: tuple[tuple[Any, Array], ...] = ()
+    added: tuple[tuple[Any, Array], ...] = ()
+
+
+def read(buffer: Any, index: Array | int, axis: int = 0) -> Array:
     """Return ``buffer[index]`` for an index that is not negative."""
+    if isinstance(buffer, Pending):
+        own = [row for place, row in buffer.written if place is index]
+        return own[-1] if own else read(buffer.buffer, index)
     return lax.dynamic_index_in_dim(
         buffer, index, axis, keepdims=False, allow_negative_indices=False
     )
 
 
-def write(buffer: Array, index: Array | int, row: Array) -> Array:
+def write(buffer: Any, index: Array | int, row: Array) -> Any:
     """Return ``buffer`` with ``row`` at an index that is not negative."""
+    if isinstance(buffer, Pending):
+        return replace(buffer, written=(*buffer.written, (index, row)))
     return lax.dynamic_update_index_in_dim(buffer, row, index, 0, allow_negative_indices=False)
+
+
+def add_at(buffer: Any, index: Array, row: Array) -> Any:
+    """Add to a row to which other visits may be adding too."""
+    if isinstance(buffer, Pending):
+        return replace(buffer, added=(*buffer.added, (index, row)))
+    return write(buffer, index, read(buffer, index) + row)
+
+
+def each(function: Callable[[Any], Any], arrays: Any) -> Any:
+    """Apply a function along the first axis: in a loop, or on a GPU at once."""
+    return jax.vmap(function)(arrays) if is_wide() else lax.map(function, arrays)
+
+
+def repeat[T](count: Array | int, step: Callable[[Array, T], T], start: T) -> T:
+    """Run a short loop. For a GPU, one of fixed length is written out."""
+    return lax.fori_loop(0, count, step, start, unroll=is_wide() and isinstance(count, int))
+
+
+def most(value: Array) -> Array:
+    """Return a count or flag; on a GPU under ``vmap``, the largest of the whole batch.
+
+    A loop or a ``cond`` that depends on the result then serves the batch as it would one element.
+    """
+    return _largest_in_batch(value) if is_wide() else value
+
+
+_largest_in_batch = custom_vmap(lambda value: value)
+_largest_in_batch.def_vmap(
+    lambda _, batched, value: (_largest_in_batch(value.max(0) if batched[0] else value), False)
+)
 
 
 def matmul(left: Array, right: Array) -> Array:
@@ -56,7 +105,12 @@ def power_of_two(exponent: Array) -> Array:
 
 def compact(flags: Array) -> tuple[Array, Array]:
     """Return the indices of the true flags, padded to full length, and their count."""
+    if is_wide():
+        return jnp.argsort(~flags, stable=True), flags.sum()
+    return _compact_in_loop(flags)
 
+
+def _compact_in_loop(flags: Array) -> tuple[Array, Array]:
     def append(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         indices, count = state
         return write(indices, count, index), count + read(flags, index)
@@ -76,14 +130,22 @@ def stage[F: Callable](function: F) -> F:
     Inlined, the set-up of every loop is ready to run at once. XLA then wakes a second thread,
     which costs more than the whole likelihood of a small tree, and spins on a core.
     """
-    return xla_metadata_call(function, inlineable=False)
+    return _unless_wide(xla_metadata_call(function, inlineable=False), function)
+
+
+def _unless_wide[F: Callable](narrow: Callable, function: F) -> F:
+    @wraps(function)
+    def chosen(*arguments: Any, **keywords: Any) -> Any:
+        return (function if is_wide() else narrow)(*arguments, **keywords)
+
+    return chosen  # type: ignore[return-value]
 
 
 def one_at_a_time[F: Callable](function: F) -> F:
     """Compile a function whose control flow depends on its data, and make ``vmap`` loop over it.
 
     Plain ``vmap`` would run both sides of each ``cond``, and copy whole buffers in each step of
-    a ``while_loop``.
+    a ``while_loop``. A GPU does get plain ``vmap``, and `most` spares it both.
     """
     wrapped = custom_vmap(function)
 
@@ -99,4 +161,4 @@ def one_at_a_time[F: Callable](function: F) -> F:
         result = lax.map(element, jnp.arange(size)) if mapped else function(*arguments)
         return result, jax.tree.map(lambda _: mapped, result)
 
-    return jax.jit(wrapped)  # type: ignore[return-value]
+    return jax.jit(_unless_wide(wrapped, function))  # type: ignore[return-value]

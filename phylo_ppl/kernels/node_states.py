@@ -3,9 +3,10 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from phylo_ppl.kernels.loops import one_at_a_time, read, write
+from phylo_ppl.kernels.walks import walk_down
 
 
 def choose(weights: Array, uniforms: Array) -> Array:
@@ -28,16 +29,15 @@ def draw_node_states(
     The arguments are those of `pruning`, and the result of `pruning.log_inside`. Zeros for
     `log_inside` give a draw from the prior.
     """
-    last, (num_states, num_characters) = len(parent) - 1, root.shape
+    num_states, num_characters = root.shape
     uniforms = jax.random.uniform(key, (len(parent), num_characters))
     log_transitions = jnp.log(transitions)
 
-    def descend(step: Array, states: Array) -> Array:
-        node = last - 1 - step
+    def descend(node: Array, states: Array) -> Array:
         is_start = jnp.arange(num_states)[:, None, None] == read(states, read(parent, node))
         rows = jnp.where(is_start, read(log_transitions, node)[..., None], 0.0).sum(0)
         drawn = _choose_by_logs(rows + read(log_inside, node), read(uniforms, node))
         return write(states, node, drawn)
 
     at_root = _choose_by_logs(jnp.log(root) + log_inside[-1], uniforms[-1])
-    return lax.fori_loop(0, last, descend, jnp.broadcast_to(at_root, uniforms.shape))
+    return walk_down(parent, descend, jnp.broadcast_to(at_root, uniforms.shape))

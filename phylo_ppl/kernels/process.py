@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.scipy.special import logsumexp
 
 from phylo_ppl.kernels import pruning
+from phylo_ppl.kernels.loops import each
 from phylo_ppl.kernels.memoryless import memoryless_matrices
 from phylo_ppl.kernels.node_states import draw_node_states
 from phylo_ppl.kernels.stationary import stationary_distribution
@@ -150,7 +151,7 @@ def map_groups(function: Callable[[Group], Any], process: Process, tips: Array) 
     if num_groups == 1:
         results = jax.tree.map(lambda array: array[None], one_group(tuple(a[0] for a in arrays)))
     else:
-        results = lax.map(one_group, arrays)
+        results = each(one_group, arrays)
     return jax.tree.map(to_batch, results)
 
 

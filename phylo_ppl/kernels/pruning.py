@@ -21,7 +21,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from phylo_ppl.kernels.arithmetic import Arithmetic, Linear, Logarithmic
-from phylo_ppl.kernels.loops import one_at_a_time, read, stage, write
+from phylo_ppl.kernels.loops import most, one_at_a_time, read, stage, write
+from phylo_ppl.kernels.walks import Sum, walk_down, walk_up
 
 
 class Upward(NamedTuple):
@@ -33,7 +34,7 @@ class Upward(NamedTuple):
     """The product of the messages of the node's earlier siblings, rescaled."""
     magnitudes: Array
     """What rescaling took out when the node joined its parent, with axes (nodes, characters)."""
-    risk: Array
+    risk: Sum
     """Positive anywhere if a state came close to underflow, so that nothing here is reliable."""
 
 
@@ -61,13 +62,13 @@ def _upward(arithmetic: Arithmetic, parent: Array, transitions: Array, tips: Arr
             write(state.inside, above, product),
             write(state.siblings, node, siblings),
             write(state.magnitudes, node, magnitude),
-            arithmetic.note_risk(state.risk, product),
+            Sum(arithmetic.note_risk(state.risk.total, product)),
         )
 
     inside = arithmetic.encode(_pad_with_ones(tips, len(parent)))
     empty = jnp.zeros_like(inside)
-    start = Upward(inside, empty, empty[:, 0].astype(int), empty[0])
-    return lax.fori_loop(0, len(parent) - 1, absorb, start)
+    start = Upward(inside, empty, empty[:, 0].astype(int), Sum(empty[0]))
+    return walk_up(parent, absorb, start)
 
 
 _fast_upward = stage(partial(_upward, Linear))
@@ -77,11 +78,9 @@ def _downward(
     arithmetic: Arithmetic, parent: Array, transitions: Array, root: Array, upward: Upward
 ) -> Downward:
     """Undo the steps of `_upward` one by one. Nothing is divided, so zeros are harmless."""
-    last = len(parent) - 1
 
-    def release(step: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def release(node: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         posterior, outside = state
-        node = last - 1 - step
         above = read(parent, node)
         message = arithmetic.apply(read(transitions, node), read(upward.inside, node))
         message = arithmetic.shrink(message, read(upward.magnitudes, node))
@@ -97,7 +96,9 @@ def _downward(
     log_inverse = jnp.where(log_total > -jnp.inf, -log_total, -jnp.inf)
     nothing = jnp.full_like(upward.inside, arithmetic.encode(jnp.zeros(())))
     seed = arithmetic.from_log(jnp.log(root) + log_inverse)
-    posterior, outside = lax.fori_loop(0, last, release, (write(nothing, last, seed), nothing))
+    posterior, outside = walk_down(
+        parent, release, (write(nothing, len(parent) - 1, seed), nothing)
+    )
     root_gradient = Logarithmic.decode(arithmetic.log(upward.inside[-1]) + log_inverse)
     return Downward(posterior, outside, root_gradient)
 
@@ -115,7 +116,7 @@ def _safely[T](
 ) -> T:
     """Apply `use` to the fast pass, or to one in logarithms if the fast pass is unreliable."""
     return lax.cond(
-        (fast.risk > 0).any(),
+        most((fast.risk.total > 0).any()),
         lambda: use(Logarithmic, _upward(Logarithmic, parent, transitions, tips)),
         lambda: use(Linear, fast),
     )

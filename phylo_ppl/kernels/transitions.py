@@ -12,7 +12,6 @@ squared back. Only those branches pay for either.
 import functools
 import itertools
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -21,17 +20,22 @@ import numpy as np
 from jax import Array, lax
 from numpy.polynomial import Chebyshev, Polynomial
 
+from phylo_ppl.devices import is_wide
 from phylo_ppl.kernels.loops import (
+    add_at,
     binary_exponent,
-    compact,
+    each,
     matmul,
+    most,
     one_at_a_time,
     power_of_two,
     read,
+    repeat,
     stage,
     write,
 )
 from phylo_ppl.kernels.memoryless import memoryless_matrices
+from phylo_ppl.kernels.walks import visit_marked
 
 
 def off_diagonal(rates: Array) -> Array:
@@ -131,7 +135,7 @@ def _powers(matrix: Array, room: int, highest: Array | int) -> Array:
         return write(powers, order + 1, matmul(read(powers, order), matrix))
 
     identities = jnp.broadcast_to(jnp.eye(len(matrix)), (room, *matrix.shape))
-    return lax.fori_loop(0, highest, extend, identities)
+    return repeat(highest, extend, identities)
 
 
 @stage
@@ -142,7 +146,7 @@ def _powers_cotangent(powers: Array, cotangents: Array, highest: Array | int) ->
         return matmul(current, transposed), total + matmul(read(powers, order - 1).T, current)
 
     transposed, zeros = powers[1].T, jnp.zeros_like(powers[1])
-    return lax.fori_loop(0, highest, retract, (zeros, zeros))[1]
+    return repeat(highest, retract, (zeros, zeros))[1]
 
 
 @stage
@@ -158,9 +162,12 @@ def _expand(generator: Array, times: Array) -> _Series:
     strides = strides.astype(jnp.int32).clip(0, 2**table_bits - 1)
     folding = _folding(len(jumps))
     orders = np.arange(1.0, folding.shape[1] + 1)
-    weights = lax.scan(lambda w, factor: (w * ticks * factor, w), jnp.exp(-ticks), 1 / orders)[1]
+    weights = lax.scan(
+        lambda w, factor: (w * ticks * factor, w), jnp.exp(-ticks), 1 / orders, unroll=is_wide()
+    )[1]
     powers = _powers(jumps, len(stride_weights), len(stride_weights) - 1)
-    return _Series(clock, powers, _mix(folding, powers), weights, strides, halvings, strides.max())
+    terms = _mix(folding, powers)
+    return _Series(clock, powers, terms, weights, strides, halvings, most(strides.max()))
 
 
 def _table_bits(num_branches: int) -> int:
@@ -184,11 +191,6 @@ def _squared(step: Array, matrix: Array) -> Array:
     return lax.cond(step & 7 == 7, _rows_to_one, lambda same: same, matmul(matrix, matrix))
 
 
-def _where_positive[T](counts: Array, update: Callable[[Array, T], T], state: T) -> T:
-    branches, count = stage(compact)(counts > 0)
-    return lax.fori_loop(0, count, lambda place, state: update(read(branches, place), state), state)
-
-
 def _remainders(series: _Series) -> Array:
     return _mix(series.weights, series.terms)
 
@@ -204,8 +206,8 @@ def _with_long_branches(series: _Series) -> Array:
         matrix = lax.fori_loop(0, read(series.halvings, branch), _squared, read(matrices, branch))
         return write(matrices, branch, matrix)
 
-    matrices = _where_positive(series.strides, extend, _remainders(series))
-    return _where_positive(series.halvings, square, matrices)
+    matrices = visit_marked(series.strides > 0, extend, _remainders(series))
+    return visit_marked(series.halvings > 0, square, matrices)
 
 
 @one_at_a_time
@@ -237,12 +239,12 @@ def _undo_with_long_branches(series: _Series, cotangents: Array) -> Array:
     def shorten(branch: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         cotangents, of_table = state
         own, row = read(cotangents, branch), read(series.strides, branch)
-        added = read(of_table, row) + matmul(own, series.remainder(branch).T)
+        of_table = add_at(of_table, row, matmul(own, series.remainder(branch).T))
         of_remainder = matmul(read(table, row).T, own)
-        return write(cotangents, branch, of_remainder), write(of_table, row, added)
+        return write(cotangents, branch, of_remainder), of_table
 
-    state = _where_positive(series.halvings, unsquare, cotangents), jnp.zeros_like(table)
-    cotangents, of_table = _where_positive(series.strides, shorten, state)
+    state = visit_marked(series.halvings > 0, unsquare, cotangents), jnp.zeros_like(table)
+    cotangents, of_table = visit_marked(series.strides > 0, shorten, state)
     of_stride = _powers_cotangent(table, of_table, series.most_strides)
     stride_weights = _stride(len(of_stride))[1]
     return _undo_remainders(series, cotangents) + stride_weights[:, None, None] * of_stride
@@ -269,7 +271,7 @@ def _exponentials_and_residuals(generator: Array, times: Array) -> tuple[Array, 
 
 def _exponentials_cotangents(residuals: tuple, cotangents: Array) -> tuple[Array, Array]:
     generator, matrices, series = residuals
-    of_times = lax.map(
+    of_times = each(
         lambda pair: (matmul(pair[0], generator) * pair[1]).sum(), (matrices, cotangents)
     )
     return _generator_cotangent(series, cotangents), of_times

@@ -54,13 +54,13 @@ def jobs(monkeypatch):
 
     made, advance = Jobs(), sampling.advance
 
-    def watched(running, until, client, report):
+    def watched(running, until, client, report, *rest):
         def note(count):
             report(count)
             made.append(count)
             made.after(sum(made))
 
-        advance(running, until, client, note)
+        advance(running, until, client, note, *rest)
 
     monkeypatch.setattr(sampling, "advance", watched)
     monkeypatch.setattr(sampling, "_SECONDS_A_LOCAL_JOB", 0.005)

@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 
 from phylo_ppl.data.arrays import Array, is_traced, on_common_backend
+from phylo_ppl.devices import is_wide
 from phylo_ppl.kernels.matrices import tiles
 from phylo_ppl.kernels.matrices.rings import Subsets
 from phylo_ppl.kernels.memoryless import memoryless_matrices
@@ -22,6 +23,8 @@ from phylo_ppl.kernels.transitions import generator, transition_matrices
 # In multiplications for each node: what a tile costs beside its columns.
 _COST_OF_A_TILE = 400
 _ENTRIES_A_MESSAGE = 2048
+# On a GPU only memory limits a tile. This is for all the tips' messages together.
+_ENTRIES_A_WIDE_TILE = 2**26
 # Rare characters of more states than this share a stack, since each stack is compiled apart.
 _MOST_STATES_APART, _RARE = 4, 32
 
@@ -145,7 +148,8 @@ def pack(jobs: Sequence[Job], num_rates: int) -> list[Stack]:
 
 def _stack(jobs: dict[int, Job], size: int, num_classes: int, depth: int) -> Stack:
     found = [distinct(job.rows) for job in jobs.values()]
-    width = _width([len(rows) for rows, _ in found], size, num_classes * depth)
+    counts, num_tips = [len(rows) for rows, _ in found], found[0][0].shape[2]
+    width = _width(counts, num_tips, size, num_classes * depth)
     backend, *each = on_common_backend(*(rows for rows, _ in found))
     stacked, places, model = [], [], np.zeros(0, int)
     for rows, (_, inverse) in zip(each, found, strict=True):
@@ -160,8 +164,11 @@ def _stack(jobs: dict[int, Job], size: int, num_classes: int, depth: int) -> Sta
     return Stack(chains, model, backend.concatenate(stacked), places, tuple(jobs), depth)
 
 
-def _width(counts: list[int], size: int, num_classes: int) -> int:
+def _width(counts: list[int], num_tips: int, size: int, num_classes: int) -> int:
     """Return the number of characters in a tile that makes the least work."""
+    if is_wide():
+        num_tiles = math.ceil(max(counts) * num_tips * size * num_classes / _ENTRIES_A_WIDE_TILE)
+        return math.ceil(max(counts) / num_tiles)
     widest = _ENTRIES_A_MESSAGE // (size * num_classes)
 
     def cost(width: int) -> int:

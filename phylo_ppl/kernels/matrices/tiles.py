@@ -15,8 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from phylo_ppl.kernels.loops import compact, one_at_a_time, read, write
+from phylo_ppl.devices import is_wide
+from phylo_ppl.kernels.loops import compact, most, one_at_a_time, read, write
 from phylo_ppl.kernels.matrices.rings import FEW_STATES, Logs, Plain, Ring, Scaled, Subsets, add
+from phylo_ppl.kernels.walks import Sum, Visit, in_order
 
 _MOST_TIPS_UNSCALED = 200
 _LANES = 16
@@ -44,6 +46,17 @@ class Joins(NamedTuple):
         slots = jnp.stack([earlier, nodes, jnp.where(is_last, parent, spare)], 1)
         order, count = compact(is_last | ~is_first)
         return cls(slots[order], count, last_child)
+
+    def walk[T](self, visit: Visit[T], state: T, reverse: bool = False) -> T:
+        """Visit each join after those that make its factors, or before them."""
+
+        def successors() -> Array:
+            joins, num_slots = jnp.arange(len(self.slots)), 2 * len(self.slots)
+            factors = jnp.where(joins[:, None] < self.num_joins, self.slots[:, :2], num_slots)
+            users = jnp.full(num_slots, self.num_joins).at[factors].set(joins[:, None], mode="drop")
+            return users[self.slots[:, 2]]
+
+        return in_order(self.num_joins, successors, visit, state, reverse)
 
 
 class Tiles(NamedTuple):
@@ -96,18 +109,18 @@ class _Tile(NamedTuple):
         """Return each slot's message to its parent, and the two results of `Plain.mix`."""
         ring, joins = self.ring, self.tiles.joins
 
-        def join(step: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-            messages, magnitudes = state
+        def join(step: Array, state: tuple[Array, Sum]) -> tuple[Array, Sum]:
+            messages, (magnitudes,) = state
             left, right, result = read(joins.slots, step)
             inside = ring.times(read(messages, left), read(messages, right))
             magnitude = ring.magnitude(inside)
             message = ring.apply(self.matrix(result), ring.shrink(inside, magnitude))
-            return write(messages, result, message), magnitudes + magnitude
+            return write(messages, result, message), Sum(magnitudes + magnitude)
 
         of_tips = jax.vmap(ring.apply)(self.tip_matrices(), self.tips)
         messages = lax.dynamic_update_slice(messages, of_tips, (0, 0, 0, 0))
-        start = messages, jnp.zeros_like(ring.magnitude(messages[0]))
-        messages, magnitudes = lax.fori_loop(0, joins.num_joins, join, start)
+        start = messages, Sum(jnp.zeros_like(ring.magnitude(messages[0])))
+        messages, (magnitudes,) = joins.walk(join, start)
         logs, seed = ring.mix(messages[self.root, 0], magnitudes)
         return messages, logs, seed
 
@@ -127,7 +140,7 @@ class _Tile(NamedTuple):
 
         def split(step: Array, state: tuple[Array, T]) -> tuple[Array, T]:
             adjoints, sums = state
-            left, right, result = read(joins.slots, joins.num_joins - 1 - step)
+            left, right, result = read(joins.slots, step)
             first, second = read(messages, left), read(messages, right)
             inside, adjoint = ring.times(first, second), read(adjoints, result)
             magnitude = ring.magnitude(inside)
@@ -135,14 +148,15 @@ class _Tile(NamedTuple):
             below = ring.apply(self.matrix(result).swapaxes(0, 1), adjoint)
             if magnitude.ndim:
                 below = ring.cap(ring.shrink(below, magnitude))
-            # Without the barrier, XLA copies the whole buffer to read and write it at once.
-            below, sums = lax.optimization_barrier((below, sums))
+            if not is_wide():
+                # Without the barrier, XLA copies the whole buffer to read and write it at once.
+                below, sums = lax.optimization_barrier((below, sums))
             adjoints = write(adjoints, left, ring.adjoint_times(below, second))
             return write(adjoints, right, ring.adjoint_times(below, first)), sums
 
         is_first = np.arange(messages.shape[1])[:, None, None] == 0
         adjoints = write(adjoints, self.root, jnp.where(is_first, seed, ring.encode(0.0)))
-        return lax.fori_loop(0, joins.num_joins, split, (adjoints, sums))
+        return joins.walk(split, (adjoints, sums), reverse=True)
 
     def tip_adjoints(self, adjoints: Array) -> Array:
         matrices = self.tip_matrices().swapaxes(1, 2)
@@ -168,7 +182,7 @@ def _values(ring: Any, tiles: Tiles) -> tuple[tuple[Array, Array], Array]:
         return messages, ((logs, ring.product(seed, messages[tile.root, 0])), is_at_risk)
 
     results, risks = _scan(ring, tiles, step, tiles.buffer(ring))[1]
-    return results, risks.any()
+    return results, most(risks.any())
 
 
 def _in_lanes(lanes: int, function: Callable[..., Array], *arrays: Array) -> Array:
@@ -187,7 +201,8 @@ def _cotangents(ring: Any, tiles: Tiles, weights: Array) -> tuple[Array, Array]:
     """Return the cotangents of the tips, and of the times or else the matrices."""
     num_nodes, num_tips = len(tiles.times), tiles.tips.shape[1]
     is_large = tiles.tips.shape[2] > FEW_STATES
-    lanes = 1 if is_large or ring is Logs else math.gcd(tiles.tips.shape[-1], _LANES)
+    has_lanes = not (is_large or ring is Logs or is_wide())
+    lanes = math.gcd(tiles.tips.shape[-1], _LANES) if has_lanes else 1
 
     def step(state: tuple, tile: _Tile, weights: Array) -> tuple[tuple, Array]:
         messages, adjoints, sums = state
