@@ -126,7 +126,9 @@ def _written(buffer: Array, is_used: Array, writes: Changes) -> Array:
         return buffer
     rows, values = map(jnp.concatenate, zip(*writes, strict=True))
     rows = jnp.where(jnp.tile(is_used, len(writes)), rows, len(buffer) + jnp.arange(len(rows)))
-    return buffer.at[rows].set(values, mode="drop", unique_indices=True, wrap_negative_indices=False)
+    return buffer.at[rows].set(
+        values, mode="drop", unique_indices=True, wrap_negative_indices=False
+    )
 
 
 def _added(buffer: Array, is_used: Array, additions: Changes) -> Array:
