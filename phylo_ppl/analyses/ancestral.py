@@ -7,10 +7,10 @@ import xarray as xr
 from jax import Array
 
 from phylo_ppl.analyses.ancestral_values import ValuePosterior, has_values
-from phylo_ppl.analyses.draws import Draws, problem_of
-from phylo_ppl.analyses.posterior import ChainPosterior, choose_among
-from phylo_ppl.analyses.regression import check_probability
+from phylo_ppl.analyses.draws import Draws, choose_site, problem_of
+from phylo_ppl.analyses.posterior import ChainPosterior
 from phylo_ppl.data import DataError, Tree
+from phylo_ppl.data.errors import check_probability
 from phylo_ppl.data.labelling import Hidden, fold_states, node_coords, shown_space
 from phylo_ppl.distributions import PhyloCTMC
 from phylo_ppl.inference.problem import ModelFunction, Trace, chain_of
@@ -76,17 +76,13 @@ def ancestral_states(
     >>> states.sel(node=tree.mrca("A", "D"), state="red").round(3).item()
     0.901
     """
-    check_probability(prob)
+    check_probability("prob", prob)
     problem = problem_of(model, idata, tree, data)
 
     def read(trace: Trace) -> tuple[str, bool]:
         names = [name for name, one in trace.items() if chain_of(one) or has_values(one)]
-        if not names:
-            raise DataError(
-                "The model has no PhyloCTMC site and no continuous trait, so it has no states on "
-                "the tree."
-            )
-        name = choose_among(names, site, "site with states on the tree")
+        hint = ": no PhyloCTMC site, and no continuous trait"
+        name = choose_site(names, site, "site with states on the tree", hint)
         return name, has_values(trace[name])
 
     site, is_continuous = problem.inspect(read)

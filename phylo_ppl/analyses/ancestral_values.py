@@ -11,7 +11,6 @@ from jax import Array
 from jax.scipy.special import ndtr
 
 from phylo_ppl.analyses.draws import Draws, latent_draws
-from phylo_ppl.data import DataError
 from phylo_ppl.data.arrays import is_traced
 from phylo_ppl.data.labelling import node_coords
 from phylo_ppl.data.traits import is_table
@@ -22,7 +21,7 @@ from phylo_ppl.inference.batches import map_draws
 from phylo_ppl.inference.failures import explain_failure
 from phylo_ppl.inference.labels import source_of
 from phylo_ppl.inference.pointwise import batch_axes
-from phylo_ppl.inference.problem import Problem, Site, Trace, unwrap
+from phylo_ppl.inference.problem import Problem, Site, Trace, distribution_of, unwrap
 from phylo_ppl.kernels import diffusion, gaussian
 from phylo_ppl.kernels.diffusion import Diffusion
 
@@ -33,7 +32,7 @@ _STRETCHES = np.array([0.2, 0.5, 0.7, 0.85, 1.0, 1.15, 1.4, 2.0])
 
 def has_values(site: Site) -> bool:
     """Say whether a site is a continuous trait, or a discrete one with a liability."""
-    return site["type"] == "sample" and isinstance(unwrap(site["fn"])[0], PhyloNormal | Threshold)
+    return isinstance(distribution_of(site), PhyloNormal | Threshold)
 
 
 @dataclass(frozen=True)
@@ -64,10 +63,8 @@ class ValuePosterior:
 
         def read(trace: Trace) -> "ValuePosterior":
             site = trace[name]
-            base = unwrap(site["fn"])[0]
-            own, tree = base.tree, problem.tree
-            if (own.tip_names, own.num_nodes) != (tree.tip_names, tree.num_nodes):
-                raise DataError(f"The site {name!r} is on another tree than the model was given.")
+            base = distribution_of(site)
+            problem.require_own_tree(site)
             states, traits, frees_root = None, {}, False
             if isinstance(base, Threshold):
                 source, numbers = source_of(problem, site["value"]), range(base.event_shape[1])
@@ -133,7 +130,7 @@ class ValuePosterior:
         """Return the probability that each node's liability is in each state's interval."""
 
         def probabilities(site: Site) -> Array:
-            threshold = unwrap(site["fn"])[0]
+            threshold = distribution_of(site)
             mean, sd = self._moments(site)
             # A tip's state follows from its whole liability, error and offset included.
             tips = threshold.liabilities(site["value"])[:, None]

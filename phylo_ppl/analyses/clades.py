@@ -10,7 +10,7 @@ import xarray as xr
 from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.errors import list_some
 from phylo_ppl.data.labelling import node_coords
-from phylo_ppl.distributions.checks import check_tree_type
+from phylo_ppl.data.tree import check_tree
 from phylo_ppl.inference.many import tree_sample
 
 
@@ -55,7 +55,7 @@ def reference_for(trees: Sequence[Tree], reference: Tree | None) -> Tree:
     """Return the user's reference if it has the trees' tips, or by default their `mcc_tree`."""
     if reference is None:
         return mcc_tree(trees)
-    check_tree_type(reference)
+    check_tree(reference)
     if unshared := sorted(set(reference.tip_names) ^ set(trees[0].tip_names)):
         raise DataError(
             f"Either the reference tree or the sample lacks {list_some(unshared)}. Prune them to "

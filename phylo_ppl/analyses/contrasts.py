@@ -9,7 +9,7 @@ import pandas as pd
 
 from phylo_ppl.analyses.regression import coefficient_table
 from phylo_ppl.data import DataError, Tree, match
-from phylo_ppl.data.errors import count, excerpt
+from phylo_ppl.data.errors import as_tuple, count, excerpt
 from phylo_ppl.data.traits import column_named, require_independent, tip_values
 from phylo_ppl.distributions import BrownianMotion
 from phylo_ppl.distributions.normal import require_distinct_tips
@@ -40,7 +40,7 @@ class Contrasts:
         Returns each predictor's `estimate`, `standard_error`, `t_value` and `p_value`. They equal
         those of `phylo_ppl.models.pgls` with Brownian residuals.
         """
-        terms = [predictors] if isinstance(predictors, str) else list(predictors)
+        terms = list(as_tuple(predictors))
         columns = np.stack([self[name] for name in [*terms, response]], -1)
         freedom = len(columns) - len(terms)
         if freedom < 1 or not terms:

@@ -9,7 +9,7 @@ from phylo_ppl.data import DataError, Tree, limits
 from phylo_ppl.data.errors import check_choice
 from phylo_ppl.inference.labels import parameter_groups, site_axes
 from phylo_ppl.inference.pointwise import (
-    Unit,
+    LeftOut,
     count_densities,
     log_likelihood_group,
     observation_axes,
@@ -23,7 +23,7 @@ def leave_one_out(
     tree: Tree | None = None,
     data: Any = None,
     *,
-    by: Unit = None,
+    by: LeftOut = None,
     num_draws: int | None = None,
     progress_bar: bool = True,
 ) -> xr.DataTree:

@@ -8,16 +8,15 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from phylo_ppl.analyses.draws import Draws, latent_draws, problem_of
-from phylo_ppl.analyses.posterior import choose_among
-from phylo_ppl.analyses.regression import check_probability
+from phylo_ppl.analyses.draws import Draws, choose_site, latent_draws, problem_of
 from phylo_ppl.data import DataError, Tree
+from phylo_ppl.data.errors import check_probability
 from phylo_ppl.distributions.age_limits import Limits
 from phylo_ppl.distributions.ages import NodeAges
 from phylo_ppl.inference.fitting import fit
 from phylo_ppl.inference.likelihood import SiteNames, likelihood_sites, observed_sites
 from phylo_ppl.inference.prior_part import PriorPart
-from phylo_ppl.inference.problem import ModelFunction, Problem, Trace, is_prior_factor
+from phylo_ppl.inference.problem import ModelFunction, Problem, Trace, is_prior_factor, sites_of
 from phylo_ppl.io.files import FilePath
 from phylo_ppl.maps import write_annotated_tree
 from phylo_ppl.maps.annotated import shortest_intervals
@@ -39,7 +38,7 @@ class Ages:
         problem = problem_of(model, idata, tree, data)
 
         def read(trace: Trace) -> "Ages":
-            name = choose_among(_age_sites(trace), site, "site of node_ages")
+            name = choose_site(_age_sites(trace), site, "site of node_ages")
             draws, own = latent_draws(idata, {name: trace[name]}, None)[0][name], trace[name]["fn"]
             return cls(own.tree, own.limits, draws)
 
@@ -58,7 +57,7 @@ class Ages:
 
 
 def _age_sites(trace: Trace) -> list[str]:
-    names = [name for name, site in trace.items() if isinstance(site.get("fn"), NodeAges)]
+    names = sites_of(trace, NodeAges)
     if not names:
         raise DataError("The model has no ages. Use models.dating, or call node_ages in your own.")
     return names
@@ -83,7 +82,7 @@ def age_table(
         By `node`: the name of its `clade`, its `mean` and `median` age, and the `lower` and `upper`
         end of the shortest interval that has the probability `prob` (the HPD interval).
     """
-    check_probability(prob)
+    check_probability("prob", prob)
     ages = Ages.find(model, idata, tree, data, site)
     lower, upper = shortest_intervals(ages.draws.T, prob).T
     columns = {"clade": ages.tree.node_names, "mean": ages.draws.mean(0), "median": ages.medians}

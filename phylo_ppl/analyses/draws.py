@@ -1,4 +1,4 @@
-"""Parameter draws in the forms that users have them."""
+"""The arguments that analyses share: draws in the forms that users have them, and `site=`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +8,7 @@ import xarray as xr
 from numpyro.infer import MCMC
 
 from phylo_ppl.data import DataError, Tree
-from phylo_ppl.data.errors import check_count
+from phylo_ppl.data.errors import check_count, list_some, unknown_name
 from phylo_ppl.inference.packing import Packed, stored_entries
 from phylo_ppl.inference.problem import ModelFunction, Problem, Trace, is_latent, stored_name
 from phylo_ppl.inference.storage import inputs_of
@@ -22,6 +22,17 @@ def problem_of(model: ModelFunction, idata: Draws, tree: Tree | None, data: Any)
         own_tree, own_data = inputs_of(idata)
         tree, data = tree or own_tree, own_data if data is None else data
     return Problem.checked(model, tree, data)
+
+
+def choose_site(names: list[str], wanted: str | None, noun: str, hint: str = "") -> str:
+    """Return the site that `site=` names, or the only one. `hint` ends the error for none."""
+    if not names:
+        raise DataError(f"The model has no {noun}{hint}.")
+    if wanted is None and len(names) > 1:
+        raise DataError(f"The model has several sites: {list_some(names)}. Choose one with site=.")
+    if wanted is not None and wanted not in names:
+        raise unknown_name(noun, wanted, names)
+    return wanted or names[0]
 
 
 def latent_draws(

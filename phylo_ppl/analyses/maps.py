@@ -11,17 +11,17 @@ from phylo_ppl.analyses.draws import Draws
 from phylo_ppl.analyses.posterior import ChainPosterior
 from phylo_ppl.data import DataError, Tree, limits
 from phylo_ppl.data.arrays import Array
+from phylo_ppl.data.clades import Clade, clade_branches
 from phylo_ppl.data.errors import check_count
 from phylo_ppl.data.labelling import Hidden, fold_states, shown_space
 from phylo_ppl.distributions import PhyloCTMC
-from phylo_ppl.inference.fitting import chosen_seed
 from phylo_ppl.inference.problem import ModelFunction
+from phylo_ppl.inference.seeds import chosen_seed
 from phylo_ppl.kernels import paths, sse_paths
 from phylo_ppl.kernels.histories import Outline, draw_outline
 from phylo_ppl.kernels.process import Process
 from phylo_ppl.kernels.sse import SSEProcess
 from phylo_ppl.maps import Events, StochasticMaps
-from phylo_ppl.maps.clades import Clade, clade_branches
 
 
 def stochastic_maps(

@@ -9,9 +9,10 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from phylo_ppl.data import Characters, DataError, Tree, match
+from phylo_ppl.data.characters import check_characters
 from phylo_ppl.data.errors import check_choice, excerpt
 from phylo_ppl.data.labelling import node_coords
-from phylo_ppl.distributions.checks import check_tree_type
+from phylo_ppl.data.tree import check_tree
 from phylo_ppl.kernels import sankoff
 
 type Costs = Literal["fitch", "wagner"] | ArrayLike | None
@@ -155,9 +156,8 @@ def _best_over_sets(tree: Tree, allowed: np.ndarray) -> float:
 
 
 def _aligned(tree: Tree, data: Characters) -> Characters:
-    check_tree_type(tree)
-    if not isinstance(data, Characters):
-        raise TypeError(f"data must be Characters, not {type(data).__name__}.")
+    check_tree(tree)
+    check_characters(data)
     return data if data.taxa == tree.tip_names else match(tree, data)[1]
 
 

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from phylo_ppl.analyses.draws import Draws, latent_draws, problem_of
+from phylo_ppl.analyses.draws import Draws, choose_site, latent_draws, problem_of
 from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.arrays import on_common_backend
-from phylo_ppl.data.errors import list_some, unknown_name
 from phylo_ppl.data.labelling import StateSpace
 from phylo_ppl.distributions import PhyloCTMC
 from phylo_ppl.inference.batches import map_draws
@@ -21,7 +20,8 @@ from phylo_ppl.inference.problem import (
     ModelFunction,
     Problem,
     Trace,
-    chain_of,
+    distribution_of,
+    sites_of,
     unwrap,
 )
 
@@ -55,14 +55,11 @@ class ChainPosterior:
     ) -> "ChainPosterior":
         """Trace a model to find its site. The arguments are those of `ancestral_states`."""
         problem = problem_of(model, idata, tree, data)
-        tree = problem.tree
 
         def read(trace: Trace) -> "ChainPosterior":
-            name = choose_site(trace, site)
-            chain, tips = chain_of(trace[name]), trace[name]["value"]
-            assert chain is not None
-            if (chain.tree.tip_names, chain.tree.num_nodes) != (tree.tip_names, tree.num_nodes):
-                raise DataError(f"The site {name!r} is on another tree than the model was given.")
+            name = choose_chain(trace, site)
+            problem.require_own_tree(trace[name])
+            chain, tips = distribution_of(trace[name]), trace[name]["value"]
             values, draws = latent_draws(idata, trace, num_draws)
             batch = batch_axes(problem, trace[name])
             return cls(problem, name, state_space(problem, chain, tips), batch, values, draws)
@@ -106,18 +103,7 @@ class ChainPosterior:
         return explain_failure(self.problem, {name: v[index] for name, v in self.values.items()})
 
 
-def choose_site(trace: Trace, wanted: str | None) -> str:
-    """Return the `PhyloCTMC` site that is wanted, or the only one."""
-    names = [name for name, site in trace.items() if chain_of(site) is not None]
-    if not names:
-        raise DataError("The model has no PhyloCTMC site, so it has no states on the tree.")
-    return choose_among(names, wanted, "PhyloCTMC site")
-
-
-def choose_among(names: list[str], wanted: str | None, noun: str) -> str:
-    """Return the site that `site=` names, or the only one."""
-    if wanted is None and len(names) > 1:
-        raise DataError(f"The model has several sites: {list_some(names)}. Choose one with site=.")
-    if wanted is not None and wanted not in names:
-        raise unknown_name(noun, wanted, names)
-    return wanted or names[0]
+def choose_chain(trace: Trace, wanted: str | None) -> str:
+    """Return the `PhyloCTMC` site that `site=` names, or the only one."""
+    names = sites_of(trace, PhyloCTMC)
+    return choose_site(names, wanted, "PhyloCTMC site", ", so it has no states on the tree")

@@ -16,8 +16,8 @@ from phylo_ppl.analyses.draws import Draws, latent_draws, problem_of
 from phylo_ppl.analyses.trait_statistics import Clades, continuous_statistics, discrete_statistics
 from phylo_ppl.data import DataError, Tree, limits
 from phylo_ppl.data.errors import check_count, list_some
+from phylo_ppl.data.labelling import entry_name
 from phylo_ppl.inference.batches import map_draws
-from phylo_ppl.inference.fitting import chosen_seed
 from phylo_ppl.inference.labels import parameter_groups, site_axes, state_space
 from phylo_ppl.inference.likelihood import observed_sites
 from phylo_ppl.inference.pointwise import batch_axes
@@ -27,11 +27,14 @@ from phylo_ppl.inference.problem import (
     Site,
     Trace,
     chain_of,
+    distribution_of,
     is_data,
     is_latent,
+    recorded_values,
     stored_name,
     unwrap,
 )
+from phylo_ppl.inference.seeds import chosen_seed
 from phylo_ppl.inference.storage import input_groups
 
 _USUAL_DRAWS = 1000
@@ -114,11 +117,11 @@ def predictive_checks(predicted: xr.DataTree) -> pd.DataFrame:
         if "statistic" not in simulated.attrs:
             continue
         observed = groups["observed_data"][name]
+        axes = [observed[dimension].values for dimension in observed.dims]
         for index in np.ndindex(observed.shape):
             own, value = simulated.values[..., *index].ravel(), observed.values[index]
-            labels = [str(observed[d].values[i]) for d, i in zip(observed.dims, index, strict=True)]
             above = np.where(np.isclose(own, value, rtol=1e-12, atol=0), 0.5, own > value).mean()
-            rows[f"{name}[{', '.join(labels)}]" if labels else name] = (
+            rows[entry_name(name, axes, index)] = (
                 value,
                 *np.quantile(own, [0.5, 0.025, 0.975]),
                 np.nan if np.isnan(value) else above,
@@ -132,7 +135,7 @@ def _check_prior_can_be_drawn(trace: Trace) -> None:
     faults += [
         name
         for name, site in trace.items()
-        if is_latent(site) and isinstance(unwrap(site["fn"])[0], ImproperUniform)
+        if is_latent(site) and isinstance(distribution_of(site), ImproperUniform)
     ]
     if faults:
         raise DataError(
@@ -153,16 +156,12 @@ class _Replicated:
 
     @classmethod
     def of(cls, problem: Problem, site: Site) -> "_Replicated":
-        base, tips = unwrap(site["fn"])[0], list(problem.tree.tip_names)
+        base, tips = distribution_of(site), list(problem.tree.tip_names)
         batch = batch_axes(problem, site)
         states: tuple[str, ...] = ()
         shape: tuple[int, ...] = base.event_shape
         if (chain := chain_of(site)) is not None:
-            if (chain.tree.tip_names, chain.tree.num_nodes) != (
-                tuple(tips),
-                problem.tree.num_nodes,
-            ):
-                raise DataError(f"The site {site['name']!r} is on another tree than the fit.")
+            problem.require_own_tree(site)
             shape, states = shape[:1], state_space(problem, chain, site["value"]).observed
         event: dict[str, list[Any]] = {
             f"{stored_name(site['name'])}_event_{n}": list(range(s)) for n, s in enumerate(shape)
@@ -228,11 +227,7 @@ def _simulate(
 
     def of_draw(trace: Trace, index: Array) -> tuple:
         keys = jax.random.split(jax.random.key(index), len(sites))
-        drawn = {
-            name: site["value"]
-            for name, site in trace.items()
-            if not values and (is_latent(site) or site["type"] == "deterministic")
-        }
+        drawn = {} if values else recorded_values(trace)
         return drawn, [s.describe(trace[s.name], keys[n], clades) for n, s in enumerate(sites)]
 
     def of_data(trace: Trace, _: Array) -> list[dict[str, Array]]:

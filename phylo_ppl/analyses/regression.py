@@ -8,7 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from phylo_ppl.data import DataError
-from phylo_ppl.data.errors import count
+from phylo_ppl.data.errors import check_probability, count
 
 
 def coefficient_table(
@@ -28,7 +28,7 @@ def posterior_coefficients(idata: xr.DataTree, *, prob: float = 0.95) -> pd.Data
     Its columns are the posterior mean and sd (`estimate`, `standard_error`), the `lower` and
     `upper` ends of a central interval of probability `prob`, and the probability of being above 0.
     """
-    check_probability(prob)
+    check_probability("prob", prob)
     if "coefficient" not in idata["posterior"]:
         raise DataError("This fit has no site named 'coefficient', as one of pgls has.")
     draws = idata["posterior"]["coefficient"].stack(sample=("chain", "draw"))
@@ -37,12 +37,6 @@ def posterior_coefficients(idata: xr.DataTree, *, prob: float = 0.95) -> pd.Data
     columns = {"estimate": values.mean(1), "standard_error": values.std(1, ddof=1)}
     columns |= {"lower": lower, "upper": upper, "probability_positive": (values > 0).mean(1)}
     return pd.DataFrame(columns, draws[draws.dims[0]].values.tolist())
-
-
-def check_probability(prob: float) -> None:
-    """Refuse anything but the probability of an interval."""
-    if not 0 < prob < 1:
-        raise DataError(f"prob={prob!r} must lie between 0 and 1, as 0.95 does.")
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -27,10 +27,11 @@ from phylo_ppl.inference.problem import (
     Problem,
     Site,
     Trace,
+    distribution_of,
     is_data,
     is_latent,
     is_prior_factor,
-    unwrap,
+    recorded_values,
 )
 from phylo_ppl.inference.symmetry import Values
 
@@ -72,7 +73,7 @@ class _Simulating(Messenger):
         if not is_data(msg):
             return
         self.key, key = jax.random.split(self.key)
-        base, observed = unwrap(msg["fn"])[0], jnp.asarray(msg["value"])
+        base, observed = distribution_of(msg), jnp.asarray(msg["value"])
         if isinstance(base, Threshold):
             # The positions have their own prior only before the states are known.
             liabilities = base.liability.sample(key)
@@ -103,7 +104,7 @@ def check_can_be_simulated(trace: Trace, has_simulator: bool) -> None:
     if not any(map(is_data, trace.values())):
         raise DataError("The model has no observed site to simulate. Give one data with obs=.")
     for name, site in trace.items():
-        base = unwrap(site["fn"])[0] if site["type"] == "sample" else None
+        base = distribution_of(site)
         if is_latent(site) and isinstance(base, ImproperUniform):
             raise DataError(f"Nothing can be drawn from the improper prior of {name!r}.")
         if isinstance(base, Unit) and (has_simulator or not is_prior_factor(site)):
@@ -134,14 +135,6 @@ def sampled_priors(problem: Problem, count: int, **options: Any) -> Iterator[Val
     return ({name: value[draw] for name, value in values.items()} for draw in range(count))
 
 
-def _parameters(trace: Trace) -> dict[str, Array]:
-    return {
-        name: jnp.asarray(site["value"])
-        for name, site in trace.items()
-        if is_latent(site) or site["type"] == "deterministic"
-    }
-
-
 def _draw(problem: Problem, with_data: bool, seed: Array, given: Values) -> tuple[Values, Values]:
     """Return the parameters, which are `given` or from their priors, and the observed values."""
     prior_key, data_key = jax.random.split(jax.random.key(seed))
@@ -149,7 +142,7 @@ def _draw(problem: Problem, with_data: bool, seed: Array, given: Values) -> tupl
     simulating = _Simulating(model, data_key)
     trace = handlers.trace(simulating if with_data else model).get_trace()
     observed = {name: site["value"] for name, site in trace.items() if with_data and is_data(site)}
-    return _parameters(trace) | simulating.positions, observed
+    return recorded_values(trace) | simulating.positions, observed
 
 
 def _at(model: Callable[[], Any], values: Values) -> Callable[[], Any]:

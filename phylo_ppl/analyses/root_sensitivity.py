@@ -12,7 +12,7 @@ from numpyro.primitives import Messenger
 
 from phylo_ppl.analyses.ancestral import ancestral_states
 from phylo_ppl.analyses.maps import expected_changes
-from phylo_ppl.analyses.posterior import choose_site
+from phylo_ppl.analyses.posterior import choose_chain
 from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.arrays import Array
 from phylo_ppl.data.errors import check_choice
@@ -20,7 +20,13 @@ from phylo_ppl.distributions import PhyloCTMC, checks
 from phylo_ppl.inference.fitting import fit
 from phylo_ppl.inference.labels import state_space
 from phylo_ppl.inference.pointwise import batch_axes
-from phylo_ppl.inference.problem import ModelFunction, Problem, Site, Trace, chain_of
+from phylo_ppl.inference.problem import (
+    ModelFunction,
+    Problem,
+    Site,
+    Trace,
+    distribution_of,
+)
 from phylo_ppl.inference.symmetry import Relabelling, relabelling
 
 _NUM_DRAWS = 400
@@ -63,9 +69,8 @@ def root_sensitivity(
     problem = Problem.checked(model, tree, data)
 
     def read(trace: Trace) -> tuple:
-        name = choose_site(trace, site)
-        chain = chain_of(trace[name])
-        assert chain is not None
+        name = choose_chain(trace, site)
+        chain = distribution_of(trace[name])
         if batch_axes(problem, trace[name]):
             raise DataError("This table is for one character. Choose one, as in data[0].")
         return name, state_space(problem, chain, trace[name]["value"])

@@ -21,12 +21,14 @@ from phylo_ppl.analyses.replicates import (
 from phylo_ppl.analyses.uniformity import uniformity_p_values
 from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.errors import check_count
+from phylo_ppl.data.labelling import entry_name
 from phylo_ppl.inference import chains, packing, sampling
-from phylo_ppl.inference.fitting import chosen_seed, describe_model, sampler_settings
+from phylo_ppl.inference.fitting import sampler_settings
 from phylo_ppl.inference.jobs import Client, check_client
 from phylo_ppl.inference.labels import site_axes
 from phylo_ppl.inference.parallel import progress
-from phylo_ppl.inference.problem import ModelFunction, Problem, stored_name
+from phylo_ppl.inference.problem import ModelFunction, Problem, describe_model, stored_name
+from phylo_ppl.inference.seeds import chosen_seed
 from phylo_ppl.inference.symmetry import Values, in_standard_order
 
 NUM_RANKS = 20
@@ -177,10 +179,9 @@ class _Quantities:
 
         def chosen(name: str, axes: xr.Coordinates) -> Iterator[tuple[str, int]]:
             shape, size = tuple(axes.sizes.values()), math.prod(axes.sizes.values())
+            labels = [axes[dimension].values for dimension in axes.sizes]
             for place in np.linspace(0, size - 1, min(size, _MOST_ENTRIES)).astype(int):
-                at = zip(axes.sizes, np.unravel_index(place, shape), strict=True)
-                entry = ", ".join(str(axes[dimension].values[index]) for dimension, index in at)
-                yield stored_name(name) + f"[{entry}]" * bool(shape), place
+                yield entry_name(stored_name(name), labels, np.unravel_index(place, shape)), place
 
         return {name: dict(chosen(name, axes)) for name, axes in self.axes.items()}
 

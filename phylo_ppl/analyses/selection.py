@@ -10,9 +10,9 @@ import pandas as pd
 from phylo_ppl.data import DataError
 from phylo_ppl.data.errors import check_choice, check_count, count, unknown_name
 from phylo_ppl.inference.evidence import MarginalLikelihood
-from phylo_ppl.inference.fitting import describe_model
 from phylo_ppl.inference.optimization import MaximumLikelihood
 from phylo_ppl.inference.optimization.search import AGREEMENT
+from phylo_ppl.inference.problem import model_title
 
 _GRADES = (10, "very strong"), (6, "strong"), (2, "positive"), (0, "barely worth a mention")
 
@@ -155,7 +155,7 @@ def _comparable[Fit](
     if isinstance(fits, Mapping):
         names = list(fits)
     else:
-        titles = [describe_model(fit.model).splitlines()[0] for fit in listed]
+        titles = [model_title(fit.model) for fit in listed]
         uses = Counter(titles)
         names = [t if uses[t] == 1 else f"{t} {n}" for n, t in enumerate(titles, 1)]
     first = listed[0]

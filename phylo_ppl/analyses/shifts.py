@@ -1,6 +1,6 @@
 """What a posterior says about the rates of branches, and about where they shift."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,15 +8,21 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 from jax import Array
-from numpyro.distributions import Distribution
 
-from phylo_ppl.analyses.draws import Draws, latent_draws, problem_of
-from phylo_ppl.analyses.posterior import choose_among
+from phylo_ppl.analyses.draws import Draws, choose_site, latent_draws, problem_of
 from phylo_ppl.data import DataError, Tree
+from phylo_ppl.data.clades import clade_sizes
+from phylo_ppl.data.errors import check_probability
 from phylo_ppl.data.labelling import node_coords
 from phylo_ppl.distributions import RateShifts, clocks
 from phylo_ppl.inference.batches import map_draws
-from phylo_ppl.inference.problem import ModelFunction, Problem, Trace, unwrap
+from phylo_ppl.inference.problem import (
+    ModelFunction,
+    Problem,
+    Trace,
+    distribution_of,
+    sites_of,
+)
 from phylo_ppl.kernels.inheritance import shifted_rates
 
 
@@ -44,8 +50,8 @@ def branch_rates(
     problem = problem_of(model, idata, tree, data)
 
     def read(trace: Trace) -> tuple:
-        name = _choose(clock_sites(trace), site, "branch rates")
-        if unwrap(trace[name]["fn"])[0].branch_rates.ndim > 1:
+        name = choose_site(clock_sites(trace), site, "site with branch rates")
+        if distribution_of(trace[name]).branch_rates.ndim > 1:
             raise DataError(
                 f"The site {name!r} has several sets of branch rates. Record the one that you "
                 "want with numpyro.deterministic."
@@ -55,7 +61,7 @@ def branch_rates(
     name, values, draws = problem.inspect(read)
 
     def rates(trace: Trace, _: Array) -> Array:
-        return jnp.asarray(unwrap(trace[name]["fn"])[0].branch_rates).at[-1].set(jnp.nan)
+        return jnp.asarray(distribution_of(trace[name]).branch_rates).at[-1].set(jnp.nan)
 
     shape = [len(labels) for labels in draws.values()]
     batches = map_draws(rates, problem, values, int(np.prod(shape)), "rates", progress_bar)
@@ -113,8 +119,7 @@ def shift_table(
         median `factor` by which a shift there changes the rate, with the 95% interval
         `factor_lower` to `factor_upper`.
     """
-    if not 0 <= min_probability <= 1:
-        raise DataError(f"min_probability={min_probability!r} must lie between 0 and 1.")
+    check_probability("min_probability", min_probability, closed=True)
     problem = problem_of(model, idata, tree, data)
     tree = problem.tree
     found, total = _all_shifts(problem, idata, site, num_draws, progress_bar)
@@ -122,7 +127,7 @@ def shift_table(
     shares = np.bincount(nodes, minlength=tree.num_nodes) / total
     # A branch, its siblings, its children and its parent.
     most_nearby = 2 * np.bincount(tree.parent[:-1]).max() + 1
-    rows, taken = [], np.zeros(tree.num_nodes, bool)
+    rows, taken, sizes = [], np.zeros(tree.num_nodes, bool), clade_sizes(tree)
     for node in np.argsort(-shares, kind="stable").tolist():
         if shares[node] == 0 or shares[node] * most_nearby < min_probability:
             break
@@ -132,9 +137,8 @@ def shift_table(
         if taken[node] or nearby < min_probability:
             continue
         taken |= near
-        size = int(tree.clade_mask(node)[: tree.num_tips].sum())
         factors = found["factor"][nodes == node].quantile([0.5, 0.025, 0.975])
-        rows.append((node, tree.node_names[node], size, shares[node], nearby, *factors))
+        rows.append((node, tree.node_names[node], sizes[node], shares[node], nearby, *factors))
     columns = ["node", "clade", "num_tips", "probability", "probability_nearby", "factor"]
     table = pd.DataFrame(rows, columns=[*columns, "factor_lower", "factor_upper"])
     return table.sort_values(
@@ -171,7 +175,7 @@ def _all_shifts(
     """Return a row for each shift of each draw, and the number of draws."""
 
     def read(trace: Trace) -> tuple:
-        name = _choose(shift_sites(trace), site, "rate shifts")
+        name = choose_site(shift_sites(trace), site, "site with rate shifts")
         # If the model changes the shifts before it uses them, its first clock has to stand in.
         own = [multiply for shifts, multiply in calls if shifts is trace[name]["value"]]
         kinds = [*own, *(multiply for _, multiply in calls), False]
@@ -181,7 +185,7 @@ def _all_shifts(
         name, multiply, values, draws = problem.inspect(read)
 
     def factors(trace: Trace, _: Array) -> Array:
-        parent, shifts = unwrap(trace[name]["fn"])[0].tree.parent, trace[name]["value"]
+        parent, shifts = distribution_of(trace[name]).tree.parent, trace[name]["value"]
         return shifts if multiply else shifts / shifted_rates(parent, shifts, False)[parent]
 
     total = len(draws["chain"]) * len(draws["draw"])
@@ -198,19 +202,10 @@ def _all_shifts(
 
 def clock_sites(trace: Trace) -> list[str]:
     """Return the sites that have `branch_rates`."""
-    return _sites(trace, lambda base: getattr(base, "branch_rates", None) is not None)
+    rates = {name: getattr(distribution_of(trace[name]), "branch_rates", None) for name in trace}
+    return [name for name, own in rates.items() if own is not None]
 
 
 def shift_sites(trace: Trace) -> list[str]:
     """Return the sites that are `RateShifts`."""
-    return _sites(trace, lambda base: isinstance(base, RateShifts))
-
-
-def _sites(trace: Trace, is_wanted: Callable[[Distribution], bool]) -> list[str]:
-    return [n for n, s in trace.items() if s["type"] == "sample" and is_wanted(unwrap(s["fn"])[0])]
-
-
-def _choose(names: list[str], wanted: str | None, what: str) -> str:
-    if not names:
-        raise DataError(f"The model has no site with {what}.")
-    return choose_among(names, wanted, f"site with {what}")
+    return sites_of(trace, RateShifts)

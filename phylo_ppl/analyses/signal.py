@@ -14,8 +14,8 @@ from phylo_ppl.data.traits import column_values, describe_column, require_variat
 from phylo_ppl.distributions import BrownianMotion
 from phylo_ppl.distributions.normal import require_distinct_tips
 from phylo_ppl.distributions.trait_families import FAMILIES
-from phylo_ppl.inference.fitting import chosen_seed
 from phylo_ppl.inference.parallel import progress
+from phylo_ppl.inference.seeds import chosen_seed
 from phylo_ppl.kernels import diffusion
 from phylo_ppl.kernels.diffusion import Diffusion
 

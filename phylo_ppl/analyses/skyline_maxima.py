@@ -14,8 +14,8 @@ from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.errors import check_count, count
 from phylo_ppl.distributions import BirthDeath
 from phylo_ppl.inference.diagnostics import ConvergenceWarning
-from phylo_ppl.inference.fitting import chosen_seed
 from phylo_ppl.inference.parallel import Report, in_threads, progress
+from phylo_ppl.inference.seeds import chosen_seed
 from phylo_ppl.kernels.birth_death import Branching
 from phylo_ppl.kernels.skyline import Skyline, log_younger, node_age_quantile
 from phylo_ppl.kernels.skyline_maxima import maxima

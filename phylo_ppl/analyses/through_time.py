@@ -9,15 +9,20 @@ import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from phylo_ppl.analyses.draws import Draws, latent_draws, problem_of
-from phylo_ppl.analyses.posterior import choose_among
+from phylo_ppl.analyses.draws import Draws, choose_site, latent_draws, problem_of
 from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.arrays import Array
 from phylo_ppl.data.lengths import ROUNDING
 from phylo_ppl.distributions import BirthDeath
 from phylo_ppl.inference.batches import map_draws
-from phylo_ppl.inference.fitting import chosen_seed
-from phylo_ppl.inference.problem import ModelFunction, Problem, Trace, unwrap
+from phylo_ppl.inference.problem import (
+    ModelFunction,
+    Problem,
+    Trace,
+    distribution_of,
+    sites_of,
+)
+from phylo_ppl.inference.seeds import chosen_seed
 from phylo_ppl.kernels.skyline import growth_at, log_younger
 
 _NUM_AGES = 200
@@ -132,24 +137,19 @@ def _at_each_draw(
     num_draws: int | None,
     progress_bar: bool,
 ) -> tuple[np.ndarray, dict[str, Any]]:
-    def law_of(trace: Trace, name: str) -> Any:
-        return unwrap(trace[name]["fn"])[0] if trace[name]["type"] == "sample" else None
-
     def read(trace: Trace) -> tuple:
-        names = [name for name in trace if isinstance(law_of(trace, name), BirthDeath)]
-        if not names:
-            raise DataError("The model has no BirthDeath site, so it has no rates through time.")
-        name = choose_among(names, site, "BirthDeath site")
-        if law_of(trace, name).batch_shape:
+        hint = ", so it has no rates through time"
+        name = choose_site(sites_of(trace, BirthDeath), site, "BirthDeath site", hint)
+        if distribution_of(trace[name]).batch_shape:
             raise DataError(f"The site {name!r} has several sets of rates. Give each its own site.")
-        function(law_of(trace, name))
+        function(distribution_of(trace[name]))
         return name, *latent_draws(idata, trace, num_draws)
 
     name, values, draws = problem.inspect(read)
     shape = [*map(len, draws.values())]
 
     def of_draw(trace: Trace, _: Array) -> Array:
-        return function(law_of(trace, name))
+        return function(distribution_of(trace[name]))
 
     batches = map_draws(of_draw, problem, values, math.prod(shape), "through time", progress_bar)
     results = np.concatenate(list(batches))

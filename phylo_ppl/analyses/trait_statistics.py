@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from phylo_ppl.data import Tree
+from phylo_ppl.data.clades import clade_sizes, sum_below
 from phylo_ppl.kernels.sankoff import inside_costs
 
 _FEWEST_TIPS = 3
@@ -26,13 +27,7 @@ class Clades(NamedTuple):
         """Divide a tree."""
         order = np.argsort(tree.preorder)
         first, after = tree.preorder, tree.preorder + tree.subtree_size
-
-        def sum_within(values: np.ndarray) -> np.ndarray:
-            passed = np.r_[0, np.cumsum(values[order])]
-            return passed[after] - passed[first]
-
-        num_tips = sum_within(tree.subtree_size == 1)
-        lengths = sum_within(tree.branch_lengths) - tree.branch_lengths
+        num_tips, lengths = clade_sizes(tree), sum_below(tree, tree.branch_lengths)
         is_small = num_tips <= min(2 * math.sqrt(tree.num_tips), tree.num_tips - 1)
         is_chosen = is_small & ~is_small[tree.parent] & (num_tips >= _FEWEST_TIPS) & (lengths > 0)
         roots = order[is_chosen[order]]

@@ -10,16 +10,15 @@ from tqdm import tqdm
 from phylo_ppl.analyses.ancestral import ancestral_states
 from phylo_ppl.analyses.clades import matching_nodes, reference_for
 from phylo_ppl.analyses.maps import stochastic_maps
-from phylo_ppl.analyses.regression import check_probability
 from phylo_ppl.data import Tree
-from phylo_ppl.data.errors import check_count
+from phylo_ppl.data.clades import sum_below
+from phylo_ppl.data.errors import check_count, check_probability
 from phylo_ppl.data.labelling import Hidden, node_coords
 from phylo_ppl.inference.batches import tracing_once
-from phylo_ppl.inference.fits import TreeFits, require_tree_fits
-from phylo_ppl.inference.fitting import chosen_seed, naming
+from phylo_ppl.inference.fits import TreeFits, naming, require_tree_fits
 from phylo_ppl.inference.problem import ModelFunction
+from phylo_ppl.inference.seeds import chosen_seed
 from phylo_ppl.maps import StochasticMaps
-from phylo_ppl.maps.clades import sum_below
 from phylo_ppl.maps.events import tally
 
 _DRAWS_IN_ALL, _FEWEST_A_TREE = 4000, 40
@@ -101,7 +100,7 @@ def clade_states(
         `support` is the share of the trees that have a node's clade; where it is 0, all is NaN.
     """
     require_tree_fits(fits)
-    check_probability(prob)
+    check_probability("prob", prob)
     clades = _CladeMeans(reference_for(fits.trees, reference))
     options: dict[str, Any] = {"site": site, "hidden": hidden, "liability": liability}
     options["progress_bar"] = False

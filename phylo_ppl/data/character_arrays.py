@@ -9,10 +9,9 @@ import numpy as np
 
 from phylo_ppl.data.arrays import Array, on_common_backend, sealed
 from phylo_ppl.data.cells import CharacterInfo, Kind
-from phylo_ppl.data.errors import DataError, MatchError, count, excerpt, unknown_name
+from phylo_ppl.data.errors import DataError, MatchError, as_tuple, count, excerpt, unknown_name
 from phylo_ppl.data.names import Interned, find_name
 from phylo_ppl.data.pairing import pair_names
-from phylo_ppl.data.text_table import as_tuple
 from phylo_ppl.data.tree_arrays import TreeArrays
 
 type Selection = int | str | slice | Iterable[int | str]

@@ -15,9 +15,9 @@ from phylo_ppl.data.ascertainment import check_coding, contradicts, is_coded
 from phylo_ppl.data.cells import CharacterInfo, Column, Kind, fill_arrays, read_back
 from phylo_ppl.data.character_arrays import CharacterArrays, Selection, select
 from phylo_ppl.data.coding import States, checked_states, code_columns, states_by_name
-from phylo_ppl.data.errors import DataError, count, excerpt, list_some, unknown_name
+from phylo_ppl.data.errors import DataError, as_tuple, count, excerpt, list_some, unknown_name
 from phylo_ppl.data.names import Interned, find_name, repeated
-from phylo_ppl.data.text_table import TextColumn, as_tuple, cell_text
+from phylo_ppl.data.text_table import TextColumn, cell_text
 from phylo_ppl.data.tree_arrays import TreeArrays
 
 if TYPE_CHECKING:
@@ -398,6 +398,15 @@ class Characters(CharacterArrays):
         if self.character_sets:
             lines.append(f"sets: {list_some(list(self.character_sets))}")
         return "\n  ".join(lines)
+
+
+def check_characters(data: object) -> None:
+    """Refuse anything but `Characters`."""
+    if not isinstance(data, Characters):
+        raise TypeError(
+            f"data must be Characters, not {type(data).__name__}. Get them from "
+            "read_characters(path), Characters.from_dict or Characters.from_pandas."
+        )
 
 
 def conflicting_rows(first: str, second: str) -> DataError:

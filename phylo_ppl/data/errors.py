@@ -1,7 +1,8 @@
-"""The errors that bad input raises, and the wording that they share."""
+"""The errors that bad input raises, the wording that they share, and checks of keywords."""
 
 import difflib
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -100,3 +101,15 @@ def check_count(name: str, value: object, least: int) -> None:
     """Refuse anything but a whole number of at least `least`."""
     if not isinstance(value, int | np.integer) or not least <= value < 2**63:
         raise DataError(f"{name}={value!r} must be a whole number, at least {least}.")
+
+
+def check_probability(name: str, value: float, *, closed: bool = False) -> None:
+    """Refuse a number that is not between 0 and 1. If `closed`, it may be either of them."""
+    if not (0 <= value <= 1 if closed else 0 < value < 1):
+        raise DataError(f"{name}={value!r} must lie between 0 and 1.")
+
+
+def as_tuple(values: Any) -> tuple[Any, ...]:
+    """Let a keyword that takes several names or numbers take a single one too."""
+    single = isinstance(values, str) or not isinstance(values, Iterable)
+    return (values,) if single else tuple(values)

@@ -1,5 +1,6 @@
 """Coordinates that all results share, and hidden classes summed out."""
 
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -71,3 +72,14 @@ def shown_space(space: StateSpace, hidden: Hidden) -> StateSpace:
 def fold_states(array: Array, num_shown: int) -> Array:
     """Sum a last axis over hidden classes, down to `num_shown` states."""
     return array.reshape(*array.shape[:-1], -1, num_shown).sum(-2)
+
+
+def numbered_classes(num_classes: int) -> tuple[str, ...]:
+    """Name hidden classes that have no names of their own."""
+    return tuple(f"class {number + 1}" for number in range(num_classes))
+
+
+def entry_name(name: object, axes: Sequence[Any], index: Sequence[Any]) -> str:
+    """Name one entry of an array by the labels of its `axes`, as in ``rate[no -> yes]``."""
+    labels = [str(axis[at]) for axis, at in zip(axes, index, strict=True)]
+    return f"{name}[{', '.join(labels)}]" if labels else str(name)

@@ -5,10 +5,10 @@ from typing import Any, Literal
 import numpy as np
 
 from phylo_ppl.data.characters import Characters, conflicting_rows
-from phylo_ppl.data.errors import DataError, check_choice
+from phylo_ppl.data.errors import check_choice
 from phylo_ppl.data.names import Interned
 from phylo_ppl.data.pairing import Pairing, pair_names
-from phylo_ppl.data.tree import Tree
+from phylo_ppl.data.tree import Tree, check_tree
 
 type Unmatched = Literal["error", "prune", "missing"]
 
@@ -60,8 +60,7 @@ def match[Data](tree: Tree, data: Data, unmatched: Unmatched = "error") -> tuple
 
 def pair_with_tree(tree: Tree, data: Any) -> Pairing:
     """Find each tip's row, refusing rows that name one tip and disagree."""
-    if not isinstance(tree, Tree):
-        raise DataError(f"The first argument must be a Tree, not {type(tree).__name__}.")
+    check_tree(tree)
     taxa = data._taxa if isinstance(data, Characters) else Interned(_index_of(data))
     pairing = pair_names(tree._tips, taxa)
     for first, second in pairing.repeats:
@@ -74,8 +73,8 @@ def _index_of(data: Any) -> list[str]:
     import pandas as pd
 
     if not isinstance(data, pd.DataFrame | pd.Series):
-        raise DataError(
-            f"The data must be Characters, a DataFrame or a Series, not {type(data).__name__}. "
+        raise TypeError(
+            f"data must be Characters, a DataFrame or a Series, not {type(data).__name__}. "
             "Use read_characters, read_traits or Characters.from_dict."
         )
     return [str(taxon) for taxon in data.index]

@@ -3,11 +3,10 @@
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from phylo_ppl.data.errors import RowError, excerpt
+from phylo_ppl.data.errors import RowError, as_tuple, excerpt
 
 MISSING_MARKS = frozenset(["", "?", "na", "n/a", "#n/a", "nan", "null", "<na>"])
 """Cells that mean "not known", in lower case."""
@@ -44,12 +43,6 @@ class TextColumn:
 def missing_marks(missing: str | Iterable[str]) -> frozenset[str]:
     """Spell out a `missing` keyword as the cells that it stands for."""
     return frozenset(map(cell_text, as_tuple(missing)))
-
-
-def as_tuple(values: Any) -> tuple[Any, ...]:
-    """Let a keyword that takes several names or numbers take a single one too."""
-    single = isinstance(values, str) or not isinstance(values, Iterable)
-    return (values,) if single else tuple(values)
 
 
 def cell_text(value: Hashable | Iterable[Hashable]) -> str:

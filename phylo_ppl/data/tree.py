@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from phylo_ppl.data import editing, node_names, tree_exchange
 from phylo_ppl.data.annotations import Annotation, parse_annotations
 from phylo_ppl.data.arrays import Array, is_traced, read_only
-from phylo_ppl.data.errors import DataError, count, line_at, list_some
+from phylo_ppl.data.errors import DataError, as_tuple, count, line_at, list_some
 from phylo_ppl.data.lengths import ROUNDING, NegativeLengths, check_lengths, repair_lengths
 from phylo_ppl.data.names import Interned
 from phylo_ppl.data.newick import format_newick, parse_newick
@@ -309,7 +309,7 @@ class Tree(TreeArrays):
         names = drop if keep is None else keep
         if names is None or (keep is not None and drop is not None):
             raise DataError("prune takes the names of tips as either keep= or drop=.")
-        tips = {self.tip_index(name) for name in ([names] if isinstance(names, str) else names)}
+        tips = {self.tip_index(name) for name in as_tuple(names)}
         if keep is None:
             tips = set(range(self.num_tips)) - tips
         if len(tips) == self.num_tips:
@@ -400,3 +400,12 @@ def _irregularities(nodes: NodeTable) -> list[str]:
         (nodes.lengths[:-1] == 0, "zero-length branch", "zero-length branches"),
     ]
     return [count(int(where.sum()), one, many) for where, one, many in found if where.any()]
+
+
+def check_tree(tree: object) -> None:
+    """Refuse anything but a `Tree`."""
+    if not isinstance(tree, Tree):
+        raise TypeError(
+            f"tree must be a Tree, not {type(tree).__name__}. Get one from read_tree(path), "
+            "Tree.from_newick(text) or Tree.from_dendropy(tree). A fit's is inputs_of(idata)[0]."
+        )

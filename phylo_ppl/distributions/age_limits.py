@@ -14,7 +14,7 @@ import numpyro.distributions as dist
 
 from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.arrays import Array, is_traced, on_common_backend
-from phylo_ppl.data.errors import excerpt, list_some
+from phylo_ppl.data.errors import as_tuple, excerpt, list_some
 from phylo_ppl.data.names import repeated
 from phylo_ppl.data.traits import column_named, column_values, is_table
 from phylo_ppl.distributions.calibrations import Calibration
@@ -90,7 +90,7 @@ class Limits:
         limits = cls(
             tuple(_calibration(str(name), value) for name, value in (calibrations or {}).items()),
             tuple(_fossils(fossils)),
-            None if ancestors is None else _names(ancestors),
+            None if ancestors is None else as_tuple(ancestors),
         )
         for limit in limits.all:
             if limit.span[1] < 0:
@@ -209,10 +209,6 @@ class Limits:
             )
 
 
-def _names(names: str | Iterable[str]) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(names)
-
-
 def _is_range(age: Any) -> bool:
     return isinstance(age, Sequence) and len(age) == 2 and all(isinstance(a, Real) for a in age)
 
@@ -223,7 +219,7 @@ def _calibration(name: str, value: Any) -> Limit:
         return Limit(name, (), *_age(subject, value, is_clade=True))
     if isinstance(value, Sequence) and not isinstance(value, str) and len(value) in (2, 3):
         tips, age, stem = Calibration(*value)
-        if isinstance(tips, Iterable) and (tips := _names(tips)):
+        if isinstance(tips, Iterable) and (tips := as_tuple(tips)):
             return Limit(name, tips, *_age(subject, age, is_clade=True), stem=stem)
     raise DataError(
         f'The {subject} must be a pair of tips and an age, as in (["Homo", "Pan"], '

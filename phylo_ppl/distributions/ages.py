@@ -11,7 +11,7 @@ from numpyro.distributions.transforms import Transform
 
 from phylo_ppl.data import Tree
 from phylo_ppl.data.arrays import Array
-from phylo_ppl.distributions import checks
+from phylo_ppl.data.tree import check_tree
 from phylo_ppl.distributions.age_limits import Limits
 from phylo_ppl.kernels import ages as kernel
 
@@ -93,7 +93,7 @@ class NodeAges(Distribution):
     pytree_aux_fields = ("limits",)
 
     def __init__(self, tree: Tree, limits: Limits) -> None:
-        checks.check_tree_type(tree)
+        check_tree(tree)
         limits.check(tree)
         self.tree, self.limits, self.room = tree, limits, limits.room(tree)
         super().__init__((), (tree.num_nodes,))

@@ -9,13 +9,14 @@ from phylo_ppl.data import Tree
 from phylo_ppl.data.arrays import Array, is_traced, on_common_backend
 from phylo_ppl.data.errors import DataError, count
 from phylo_ppl.data.lengths import ROUNDING
-from phylo_ppl.distributions.checks import as_floats, check_rate, check_tree_type
+from phylo_ppl.data.tree import check_tree
+from phylo_ppl.distributions.checks import as_floats, check_rate
 from phylo_ppl.kernels.skyline import Skyline
 
 
 def check_living(tree: Tree) -> None:
     """Refuse a tree with a tip that ends before the present by more than rounding."""
-    check_tree_type(tree)
+    check_tree(tree)
     tree.require_branch_lengths()
     if is_traced(tree.parent, tree.branch_lengths):
         return

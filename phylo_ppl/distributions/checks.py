@@ -68,15 +68,6 @@ def common_batch_shape(shapes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
         raise DataError(f"The batch shapes {shapes} do not broadcast.") from None
 
 
-def check_tree_type(tree: Tree) -> None:
-    """Refuse anything but a `Tree`."""
-    if not isinstance(tree, Tree):
-        raise TypeError(
-            f"tree must be a Tree, not {type(tree).__name__}. Get one from read_tree(path), "
-            "Tree.from_newick(text) or Tree.from_dendropy(tree)."
-        )
-
-
 def check_branch_rates(branch_rates: Array, tree: Tree, values: bool) -> None:
     """Refuse anything but a usable rate for each node."""
     if branch_rates.shape[-1:] != (tree.num_nodes,):
@@ -156,4 +147,18 @@ def check_tips(tips: Array, tree: Tree, num_states: int, values: bool) -> None:
             tips,
             lambda index: f"The value of {excerpt(tree.tip_names[index[-2]])} in state {index[-1]}",
             "Give 1 for each state that a tip may be in and 0 for the others; all 1 if missing.",
+        )
+
+
+def check_finite(values: Array, name: str, spread: bool = False) -> None:
+    """Refuse concrete values that are not finite; as a `spread`, also those below zero."""
+    if is_traced(values):
+        return
+    values = np.asarray(values)
+    usable = np.isfinite(values) & (values >= 0) if spread else np.isfinite(values)
+    if not usable.all():
+        index = np.argwhere(~usable)[0].tolist()
+        raise DataError(
+            f"{name}{index or ''} is {values[tuple(index)]:g}, but must be finite"
+            f"{' and at least 0' if spread else ''}."
         )

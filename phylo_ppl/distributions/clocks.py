@@ -4,7 +4,7 @@ Each function returns one rate for each node, that of the branch above it. Those
 `name` draw a site of that name, so they are called inside a model.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -16,10 +16,11 @@ import numpyro.distributions as dist
 
 from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.arrays import Array, on_common_backend
+from phylo_ppl.data.tree import check_tree
 from phylo_ppl.distributions import checks
 from phylo_ppl.distributions.branch_counts import BranchCounts
 from phylo_ppl.distributions.checks import as_floats
-from phylo_ppl.distributions.regimes import clade_regimes
+from phylo_ppl.distributions.regimes import Clades, clade_regimes
 from phylo_ppl.kernels.inheritance import path_sums, shifted_rates
 
 __all__ = ["autocorrelated", "by_clade", "local", "normalized", "shrinkage", "uncorrelated"]
@@ -37,7 +38,7 @@ def normalized(tree: Tree, branch_rates: Array) -> Array:
 
 def checked_shifts(tree: Tree, shifts: Array, values: bool = True) -> Array:
     """Return shifts as floats, or refuse anything but a usable entry for each node."""
-    checks.check_tree_type(tree)
+    check_tree(tree)
     shifts = as_floats(shifts)
     if shifts.shape[-1:] != (tree.num_nodes,):
         raise DataError(
@@ -70,9 +71,7 @@ def local(tree: Tree, shifts: Array, *, multiply: bool = False, normalize: bool 
     return normalized(tree, rates) if normalize else rates
 
 
-def by_clade(
-    tree: Tree, clades: Sequence[Sequence[str]], rates: Array, *, stem: bool = True
-) -> Array:
+def by_clade(tree: Tree, clades: Clades, rates: Array, *, stem: bool = True) -> Array:
     """Give named clades their own rates, and the rest of the tree rate 1.
 
     Parameters
@@ -151,6 +150,6 @@ def shrinkage(name: str, tree: Tree, scale: Array) -> Array:
 
 def _deviates(name: str, tree: Tree) -> Array:
     """Draw a standard normal for each branch, and append 0 for the root."""
-    checks.check_tree_type(tree)
+    check_tree(tree)
     prior = dist.Normal(np.zeros(tree.num_nodes - 1)).to_event(1)
     return jnp.append(numpyro.sample(name, prior), 0.0)

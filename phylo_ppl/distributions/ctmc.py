@@ -10,6 +10,8 @@ from numpyro.distributions import Distribution, constraints
 from phylo_ppl.data import Characters, Tree
 from phylo_ppl.data.arrays import Array
 from phylo_ppl.data.errors import DataError, check_choice
+from phylo_ppl.data.labelling import numbered_classes
+from phylo_ppl.data.tree import check_tree
 from phylo_ppl.distributions import checks
 from phylo_ppl.distributions.checks import as_floats
 from phylo_ppl.kernels import leave_out
@@ -89,7 +91,7 @@ class PhyloCTMC(Distribution):
         classes: int | Sequence[str] = 1,
         validate_args: bool | None = None,
     ) -> None:
-        checks.check_tree_type(tree)
+        check_tree(tree)
         tree.require_branch_lengths()
         self.tree = tree
         self.rates = as_floats(rates)
@@ -197,7 +199,7 @@ class PhyloCTMC(Distribution):
 
 def _class_names(classes: int | Sequence[str]) -> tuple[str, ...]:
     if isinstance(classes, int | np.integer):
-        names = tuple(f"class {number + 1}" for number in range(classes))
+        names = numbered_classes(classes)
     else:
         names = tuple(map(str, classes))
     if not names or isinstance(classes, str) or len(set(names)) < len(names):

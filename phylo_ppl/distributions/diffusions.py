@@ -7,9 +7,10 @@ import numpy as np
 
 from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.arrays import Array, is_traced, on_common_backend
+from phylo_ppl.data.tree import check_tree
 from phylo_ppl.distributions import checks
-from phylo_ppl.distributions.checks import as_floats
-from phylo_ppl.distributions.normal import PhyloNormal, check_finite
+from phylo_ppl.distributions.checks import as_floats, check_finite
+from phylo_ppl.distributions.normal import PhyloNormal
 from phylo_ppl.kernels import diffusion
 from phylo_ppl.kernels.diffusion import Diffusion
 
@@ -219,7 +220,7 @@ class CorrelatedBrownianMotion(PhyloNormal):
         **options: Any,
     ) -> None:
         covariance = as_floats(covariance)
-        _check_covariance(covariance, _validates(options))
+        _check_covariance(covariance, checks.checks_values(options))
         # `_process` completes this once the other arguments have been checked.
         self.process = Diffusion(tree.parent, None, None, covariance=covariance)  # type: ignore[arg-type]
         variances = _rates(tree, 1.0, branch_rates, options) * tree.branch_lengths
@@ -253,17 +254,12 @@ class CorrelatedBrownianMotion(PhyloNormal):
         return diffusion.log_likelihood(self.process, values, whole_rows)
 
 
-def _validates(options: dict[str, Any]) -> bool:
-    chosen = options.get("validate_args")
-    return getattr(PhyloNormal, "_validate_args", True) if chosen is None else chosen
-
-
 def _parameter(
     value: Array, name: str, options: dict[str, Any], spread: bool = True, most: float = np.inf
 ) -> Array:
     """Return a parameter with an axis for the nodes; NaN where it is out of bounds unchecked."""
     backend, value = on_common_backend(as_floats(value))
-    if _validates(options) and not is_traced(value):
+    if checks.checks_values(options) and not is_traced(value):
         check_finite(value, name, spread)
         if (value > most).any():
             raise DataError(f"{name} is {value.max():g}, but must be at most {most:g}.")
@@ -273,13 +269,13 @@ def _parameter(
 
 
 def _rates(tree: Tree, sigma2: Array, branch_rates: Array | None, options: dict[str, Any]) -> Array:
-    checks.check_tree_type(tree)
+    check_tree(tree)
     tree.require_branch_lengths()
     rate = _parameter(sigma2, "sigma2", options)
     if branch_rates is None:
         return rate
     backend, branch_rates = on_common_backend(as_floats(branch_rates))
-    checks.check_branch_rates(branch_rates, tree, _validates(options))
+    checks.check_branch_rates(branch_rates, tree, checks.checks_values(options))
     return rate * backend.where(np.arange(tree.num_nodes) < tree.root, branch_rates, 0.0)
 
 

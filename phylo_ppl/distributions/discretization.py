@@ -11,7 +11,7 @@ from jax.scipy import special
 from scipy.special import gammainc, gammaincinv, gammaln, ndtri
 
 from phylo_ppl.data.arrays import Array
-from phylo_ppl.data.errors import DataError, check_choice
+from phylo_ppl.data.errors import DataError, check_choice, check_count
 from phylo_ppl.distributions.interpolation import interpolated
 
 
@@ -34,8 +34,7 @@ def discretize(distribution: dist.Distribution, num_classes: int, method: str = 
     [0.0334, 0.2519, 0.8203, 2.8944]
     """
     check_choice("method", method, ("median", "mean"))
-    if not isinstance(num_classes, int | np.integer) or num_classes < 1:
-        raise DataError(f"num_classes={num_classes!r} must be a whole number above 0.")
+    check_count("num_classes", num_classes, 1)
     middles = (np.arange(num_classes) + 0.5) / num_classes
     edges = np.arange(1, num_classes) / num_classes
     if isinstance(distribution, dist.Exponential):

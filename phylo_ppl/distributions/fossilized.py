@@ -9,6 +9,7 @@ from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.arrays import Array, is_traced, on_common_backend
 from phylo_ppl.data.errors import check_choice
 from phylo_ppl.data.lengths import ROUNDING
+from phylo_ppl.data.tree import check_tree
 from phylo_ppl.distributions import checks
 from phylo_ppl.distributions.birth_death_checks import check_sampling_fraction
 from phylo_ppl.distributions.checks import as_floats
@@ -73,7 +74,7 @@ class FossilizedBirthDeath(Distribution):
         condition: str | None = "sampling",
         validate_args: bool | None = None,
     ) -> None:
-        checks.check_tree_type(tree)
+        check_tree(tree)
         check_choice("sampling", sampling, SAMPLINGS)
         check_choice("condition", condition, ("sampling", "survival", None))
         if cutoff_age is not None and sampling == "random":

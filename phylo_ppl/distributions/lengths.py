@@ -8,6 +8,7 @@ from numpyro.distributions import biject_to, constraints, transforms
 
 from phylo_ppl.data import Tree
 from phylo_ppl.data.arrays import Array, on_common_backend
+from phylo_ppl.data.tree import check_tree
 from phylo_ppl.distributions import checks
 
 _TYPICAL_LENGTH = 0.05
@@ -78,7 +79,7 @@ class BranchLengths(dist.Independent):
     """
 
     def __init__(self, tree: Tree, prior: dist.Distribution) -> None:
-        checks.check_tree_type(tree)
+        check_tree(tree)
         super().__init__(prior.expand((tree.num_nodes - 1,)), 1)
 
     @property

@@ -11,6 +11,7 @@ import numpy as np
 from phylo_ppl.data import DataError, Tree, ascertainment
 from phylo_ppl.data.arrays import Array, is_traced, on_common_backend
 from phylo_ppl.data.errors import check_choice
+from phylo_ppl.data.tree import check_tree
 from phylo_ppl.distributions import checks
 from phylo_ppl.distributions.checks import as_floats
 from phylo_ppl.distributions.ctmc import PhyloCTMC
@@ -86,7 +87,7 @@ class PhyloMatrix(PhyloCTMC):
         names: Sequence[str] | None = None,
         **options: Any,
     ) -> None:
-        checks.check_tree_type(tree)
+        check_tree(tree)
         rates, values = as_floats(rates), checks.checks_values(options)
         checks.check_rate_matrix(rates, "rates", values)
         if rates.ndim != 2 + mixture:

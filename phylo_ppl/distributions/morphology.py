@@ -7,6 +7,7 @@ import numpy as np
 
 from phylo_ppl.data import Characters, DataError, Tree, ascertainment
 from phylo_ppl.data.arrays import Array, is_traced
+from phylo_ppl.data.characters import check_characters
 from phylo_ppl.data.errors import list_some
 from phylo_ppl.distributions import checks, rates
 from phylo_ppl.distributions.checks import as_floats
@@ -66,8 +67,7 @@ class Morphology(PhyloMatrix):
         root: str | Array = "stationary",
         **options: Any,
     ) -> None:
-        if not isinstance(data, Characters):
-            raise TypeError(f"data must be Characters, not {type(data).__name__}.")
+        check_characters(data)
         sizes = [len(states) for states in data.states_by_character]
         _check_sizes(data, sizes, coding, frequencies is not None or not isinstance(root, str))
         self.kinds = tuple((k, k > 2 and o) for k, o in zip(sizes, data.ordered, strict=True))

@@ -10,8 +10,8 @@ from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.arrays import Array, is_traced, on_common_backend
 from phylo_ppl.data.errors import excerpt, list_some
 from phylo_ppl.data.traits import is_table, tip_values
-from phylo_ppl.distributions import checks
-from phylo_ppl.distributions.checks import as_floats
+from phylo_ppl.data.tree import check_tree
+from phylo_ppl.distributions.checks import as_floats, check_finite
 from phylo_ppl.kernels import diffusion
 from phylo_ppl.kernels.diffusion import Diffusion
 
@@ -87,7 +87,7 @@ class PhyloNormal(Distribution):
         offset: Array | None = None,
         validate_args: bool | None = None,
     ) -> None:
-        checks.check_tree_type(tree)
+        check_tree(tree)
         if validate_args is not None:
             self._validate_args = validate_args
         self.tree = tree
@@ -239,17 +239,3 @@ def require_distinct_tips(tree: Tree, is_exact: np.ndarray, fixed_root: bool = T
 
 def _unless_zero(values: Array) -> Array:
     return None if isinstance(values, int | float) and values == 0 else values
-
-
-def check_finite(values: Array, name: str, spread: bool = False) -> None:
-    """Refuse concrete values that are not finite; as a `spread`, also those below zero."""
-    if is_traced(values):
-        return
-    values = np.asarray(values)
-    usable = np.isfinite(values) & (values >= 0) if spread else np.isfinite(values)
-    if not usable.all():
-        index = np.argwhere(~usable)[0].tolist()
-        raise DataError(
-            f"{name}{index or ''} is {values[tuple(index)]:g}, but must be finite"
-            f"{' and at least 0' if spread else ''}."
-        )

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from phylo_ppl.data.arrays import Array, on_common_backend
-from phylo_ppl.data.errors import DataError, check_choice
+from phylo_ppl.data.errors import DataError, check_choice, check_count
 from phylo_ppl.distributions.checks import as_floats, check_frequencies, check_rate
 from phylo_ppl.distributions.discretization import discretize, gamma_classes, lognormal_classes
 from phylo_ppl.distributions.frequencies import frequency_classes
@@ -55,8 +55,7 @@ def index_matrix(structure: str, num_states: int) -> np.ndarray:
     [[0, 1, 0], [2, 0, 3], [0, 4, 0]]
     """
     check_choice("structure", structure, STRUCTURES)
-    if not isinstance(num_states, int | np.integer) or num_states < 1:
-        raise DataError(f"num_states={num_states!r} must be a whole number above 0.")
+    check_count("num_states", num_states, 1)
     start, end = np.indices((num_states, num_states))
     if structure == "equal":
         return (start != end).astype(int)

@@ -4,11 +4,13 @@ from collections.abc import Mapping, Sequence
 
 from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.arrays import Array, is_traced, on_common_backend
+from phylo_ppl.data.errors import as_tuple
+
+type Clades = Sequence[Sequence[str]] | Mapping[str, Sequence[str]]
+"""For each clade, the names of tips whose most recent common ancestor is its base."""
 
 
-def clade_regimes(
-    tree: Tree, clades: Sequence[Sequence[str]] | Mapping[str, Sequence[str]], *, stem: bool = True
-) -> Array:
+def clade_regimes(tree: Tree, clades: Clades, *, stem: bool = True) -> Array:
     """Number the branch above each node by the smallest of the `clades` that it is in.
 
     Parameters
@@ -30,8 +32,13 @@ def clade_regimes(
     >>> clade_regimes(Tree.from_newick("((A:1,B:1):1,C:2);"), [("A", "B")]).tolist()
     [1, 1, 0, 1, 0]
     """
+    if not isinstance(clades, Mapping) and any(isinstance(clade, str) for clade in clades):
+        raise DataError(
+            "clades must be a list of clades, each a tuple of tips that span it, as in "
+            "[('A', 'B'), ('C', 'D')]. For a single tip, write ('A',)."
+        )
     groups = clades.values() if isinstance(clades, Mapping) else clades
-    nodes = [tree.mrca(*([clade] if isinstance(clade, str) else clade)) for clade in groups]
+    nodes = [tree.mrca(*as_tuple(clade)) for clade in groups]
     if not is_traced(*nodes):
         _check_clades(tree, nodes, stem)
     backend, parent = on_common_backend(tree.parent)

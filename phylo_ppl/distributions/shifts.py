@@ -11,6 +11,7 @@ from numpyro.distributions import Distribution, constraints
 
 from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.arrays import Array, is_traced
+from phylo_ppl.data.tree import check_tree
 from phylo_ppl.distributions import checks, clocks
 from phylo_ppl.distributions.checks import as_floats
 from phylo_ppl.distributions.ctmc import PhyloCTMC
@@ -73,7 +74,7 @@ class RateShifts(Distribution):
     pytree_data_fields = ("tree", "count", "rate")
 
     def __init__(self, tree: Tree, count: Distribution, rate: Distribution) -> None:
-        checks.check_tree_type(tree)
+        check_tree(tree)
         check_part("count", count, "Poisson(0.7)", discrete=True)
         check_part("rate", rate, "Gamma(0.5, 0.5)", discrete=False)
         self.tree, self.count, self.rate = tree, count, rate

@@ -1,6 +1,6 @@
 """The joint density of a tree and of a discrete trait that drives its diversification."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
@@ -13,11 +13,8 @@ from phylo_ppl.distributions import checks
 from phylo_ppl.distributions.birth_death_checks import check_living, check_sampling_fraction
 from phylo_ppl.distributions.checks import as_floats
 from phylo_ppl.distributions.ctmc import PhyloCTMC
-from phylo_ppl.distributions.regimes import clade_regimes
+from phylo_ppl.distributions.regimes import Clades, clade_regimes
 from phylo_ppl.kernels.sse import SSEProcess, equilibrium
-
-type Clades = Sequence[Sequence[str]] | Mapping[str, Sequence[str]]
-"""For each clade, the names of tips whose most recent common ancestor is its base."""
 
 MAX_STEPS = 1024
 
@@ -97,7 +94,7 @@ class SSE(PhyloCTMC):
         if validate_args is not None:
             self._validate_args = validate_args
         self.condition, self.max_steps = condition, int(max_steps)
-        self.partition = _partition_of_nodes(tree, clades)
+        self.partition = clade_regimes(tree, clades).astype(np.int32)
         rates = as_floats(rates)
         checks.check_rate_matrix(rates, "rates", self._validate_args)
         self.partition_rates = _by_partition(rates, "rates", len(clades), 2)
@@ -156,15 +153,6 @@ class SSE(PhyloCTMC):
                 "rates are in the tree's unit of time, or raise max_steps."
             )
         return result
-
-
-def _partition_of_nodes(tree: Tree, clades: Clades) -> Array:
-    if not isinstance(clades, Mapping) and any(isinstance(clade, str) for clade in clades):
-        raise DataError(
-            "clades must be a list of clades, each a tuple of tips that span it, as in "
-            "[('A', 'B'), ('C', 'D')]. For a single tip, write ('A',)."
-        )
-    return clade_regimes(tree, clades).astype(np.int32)
 
 
 def _by_state(values: Array, name: str, num_states: int, num_classes: int) -> Array:

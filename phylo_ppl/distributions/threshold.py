@@ -13,9 +13,9 @@ from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.arrays import Array, is_traced
 from phylo_ppl.data.errors import excerpt
 from phylo_ppl.distributions import checks
-from phylo_ppl.distributions.checks import as_floats
+from phylo_ppl.distributions.checks import as_floats, check_finite
 from phylo_ppl.distributions.ctmc import PhyloCTMC
-from phylo_ppl.distributions.normal import PhyloNormal, check_finite, require_distinct_tips
+from phylo_ppl.distributions.normal import PhyloNormal, require_distinct_tips
 from phylo_ppl.kernels import diffusion, gaussian
 from phylo_ppl.kernels.liabilities import Intervals
 

@@ -7,7 +7,6 @@ import numpy as np
 
 from phylo_ppl.data import Tree
 from phylo_ppl.data.arrays import Array
-from phylo_ppl.data.errors import check_choice
 from phylo_ppl.distributions.diffusions import (
     BrownianMotion,
     EarlyBurst,
@@ -41,9 +40,3 @@ FAMILIES = {
     "ou": Family(OrnsteinUhlenbeck, "alpha", lambda step, height: np.expm1(10 * step) / height),
     "early_burst": Family(EarlyBurst, "rate_change", lambda step, height: -40 * step**2 / height),
 }
-
-
-def family_named(argument: str, name: str) -> Family:
-    """Look up the family that a keyword argument names."""
-    check_choice(argument, name, list(FAMILIES))
-    return FAMILIES[name]

@@ -150,6 +150,18 @@ def _slowest(draws: np.ndarray) -> np.ndarray:
     return draws[np.argsort(drift)[-_MOST_JUDGED:]]
 
 
+def largest_rhat(draws: np.ndarray) -> float:
+    """Return the largest R-hat of draws with axes (chains, draws, ...)."""
+    from arviz_stats.base import array_stats
+
+    # One chain is compared with itself, in halves.
+    half = draws.shape[1] // 2
+    draws = draws if len(draws) > 1 else draws[0, : 2 * half].reshape(2, half, *draws.shape[2:])
+    with np.errstate(all="ignore"):
+        values = array_stats.rhat(draws.reshape(*draws.shape[:2], -1), chain_axis=0, draw_axis=1)
+    return float(np.nan_to_num(values, nan=1.0).max(initial=0.0))
+
+
 def _worst_mixing(posterior: xr.Dataset) -> tuple[tuple[float, str], tuple[float, str]]:
     """Return the largest R-hat and the smallest ESS, each with the name of its site."""
     from arviz_stats.base import array_stats
@@ -162,13 +174,9 @@ def _worst_mixing(posterior: xr.Dataset) -> tuple[tuple[float, str], tuple[float
         if not len(draws):
             continue
         draws = _slowest(draws)
-        # One chain is compared with itself, in halves.
-        half = draws.shape[2] // 2
-        split = draws if len(variable) > 1 else draws[..., : 2 * half].reshape(-1, 2, half)
         with np.errstate(all="ignore"):
-            rhat = np.nan_to_num(array_stats.rhat(split), nan=1.0).max()
             bulk = array_stats.ess(draws, method="bulk")
             ess = np.fmin(bulk, array_stats.ess(draws, method="tail", prob=(0.05, 0.95))).min()
-        worst_rhat = max(worst_rhat, (rhat, str(name)))
+        worst_rhat = max(worst_rhat, (largest_rhat(np.moveaxis(draws, 0, -1)), str(name)))
         worst_ess = min(worst_ess, (ess, str(name)))
     return worst_rhat, worst_ess

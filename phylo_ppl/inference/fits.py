@@ -1,6 +1,7 @@
 """Fits of one model to many trees or many data sets."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -10,6 +11,7 @@ import xarray as xr
 
 from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.errors import count, unknown_name
+from phylo_ppl.data.labelling import entry_name
 
 _LARGEST_PARAMETER = 100
 
@@ -122,10 +124,21 @@ class TreeFits(Fits):
         return table.assign(between_trees=shares)
 
 
+@contextmanager
+def naming(kind: type[Fits] | None, label: Any) -> Iterator[None]:
+    """Say in an error which of many trees or data sets it is about."""
+    try:
+        yield
+    except DataError as error:
+        if kind is not None:
+            error.message = f"{kind.noun.capitalize()} {label!r}: {error.message}"
+        raise
+
+
 def require_tree_fits(fits: object) -> None:
     """Refuse anything but the result of `fit_trees`."""
     if not isinstance(fits, TreeFits):
-        raise DataError(f"This needs the result of fit_trees, not a {type(fits).__name__}.")
+        raise TypeError(f"fits must be the result of fit_trees, not {type(fits).__name__}.")
 
 
 def scalar_draws(posterior: Any) -> dict[str, np.ndarray]:
@@ -134,13 +147,12 @@ def scalar_draws(posterior: Any) -> dict[str, np.ndarray]:
     for name, variable in posterior.items():
         if "node" in variable.dims or np.prod(variable.shape[2:]) > _LARGEST_PARAMETER:
             continue
-        labels: Sequence[Any] = [variable[dimension].values for dimension in variable.dims[2:]]
+        labels = [variable[dimension].values for dimension in variable.dims[2:]]
         for index in np.ndindex(variable.shape[2:]):
-            entry = ", ".join(str(axis[at]) for axis, at in zip(labels, index, strict=True))
             draws = variable.values[(..., *index)].astype(float)
             # NaN marks an entry that some draws lack, such as a spare interval's.
             if not np.isnan(draws).any():
-                found[f"{name}[{entry}]" if index else str(name)] = draws
+                found[entry_name(name, labels, index)] = draws
     return found
 
 

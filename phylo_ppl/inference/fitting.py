@@ -1,10 +1,8 @@
 """`fit`: from a model, a tree and data to a posterior in ArviZ's layout."""
 
-import secrets
 import time
 import warnings
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -14,20 +12,21 @@ import numpy as np
 import xarray as xr
 
 from phylo_ppl.data import DataError, Tree
-from phylo_ppl.data.errors import check_count
+from phylo_ppl.data.errors import check_probability
 from phylo_ppl.data.versions import STAMP
 from phylo_ppl.devices import Device, on_cpu
 from phylo_ppl.inference import chains, fingerprints, results, sampling
 from phylo_ppl.inference.batches import tracing_once
 from phylo_ppl.inference.checkpoints import Checkpoint
 from phylo_ppl.inference.diagnostics import ConvergenceWarning, convergence_problems
-from phylo_ppl.inference.fits import Fits
+from phylo_ppl.inference.fits import Fits, naming
 from phylo_ppl.inference.jobs import Client
 from phylo_ppl.inference.kernel import Settings
 from phylo_ppl.inference.labels import site_axes
 from phylo_ppl.inference.options import FitOptions
 from phylo_ppl.inference.parallel import progress
-from phylo_ppl.inference.problem import ModelFunction, Problem, stored_name
+from phylo_ppl.inference.problem import ModelFunction, Problem, describe_model, stored_name
+from phylo_ppl.inference.seeds import chosen_seed, seed_of_fit
 from phylo_ppl.io.files import FilePath
 
 _DECIDING_PACKAGES = ("phylo_ppl", "numpyro", "jax")
@@ -155,7 +154,7 @@ class Run:
             seed = self.checkpoint.seed if seed is None else seed
         self.seed = chosen_seed(seed)
         self.seeds = {
-            label: self.seed if kind is None else _seed_of_fit(self.seed, position)
+            label: self.seed if kind is None else seed_of_fit(self.seed, position)
             for position, label in enumerate(problems)
         }
         self.versions = {f"{name}_version": version(name) for name in _DECIDING_PACKAGES}
@@ -295,23 +294,6 @@ def _sampler_facts(plan: _Plan) -> dict[str, Any]:
     return facts | {"dense_mass": int(plan.settings.dense_mass)}
 
 
-def _seed_of_fit(seed: int, position: int) -> int:
-    # A stream that no chain uses, and few enough bits for any program to hold the number exactly.
-    stream = np.random.SeedSequence(seed, spawn_key=(4, position))
-    return int(stream.generate_state(1, np.uint64)[0]) >> 11
-
-
-@contextmanager
-def naming(kind: type[Fits] | None, label: Any) -> Iterator[None]:
-    """Say in an error which of many trees or data sets it is about."""
-    try:
-        yield
-    except DataError as error:
-        if kind is not None:
-            error.message = f"{kind.noun.capitalize()} {label!r}: {error.message}"
-        raise
-
-
 def sampler_settings(
     model: ModelFunction,
     density: chains.Density,
@@ -323,24 +305,10 @@ def sampler_settings(
     """Check the options of `fit`, and fill in those that depend on the model."""
     if target_accept_prob is None:
         target_accept_prob = float(getattr(model, "target_accept_prob", None) or 0.9)
-    if not 0 < target_accept_prob < 1:
-        raise DataError(f"target_accept_prob={target_accept_prob!r} must lie between 0 and 1.")
+    check_probability("target_accept_prob", target_accept_prob)
     if dense_mass is None:
         dense_mass = 1 < density.size <= density.most_dense
     return Settings(num_warmup, target_accept_prob, max_tree_depth, dense_mass)
-
-
-def describe_model(model: ModelFunction) -> str:
-    """Return a function's name, or how a ready-made model prints."""
-    return getattr(model, "__name__", None) or str(model)
-
-
-def chosen_seed(seed: int | None) -> int:
-    """Return the user's seed, or a fresh one."""
-    if seed is None:
-        return secrets.randbits(31)
-    check_count("seed", seed, 0)
-    return int(seed)
 
 
 def _check_site_names(names: list[str]) -> None:

@@ -14,7 +14,15 @@ from phylo_ppl.data.arrays import Array, is_traced
 from phylo_ppl.data.labelling import StateSpace
 from phylo_ppl.distributions import PhyloCTMC
 from phylo_ppl.inference import packing
-from phylo_ppl.inference.problem import Problem, Site, Trace, chain_of, is_characters, stored_name
+from phylo_ppl.inference.problem import (
+    Problem,
+    Site,
+    Trace,
+    chain_of,
+    is_characters,
+    is_recorded,
+    stored_name,
+)
 
 type Axes = dict[str, Sequence[Any] | None]
 """The dimensions of an array, in order, each with its labels or None."""
@@ -83,9 +91,7 @@ def site_axes(problem: Problem) -> dict[str, xr.Coordinates]:
         found: dict[str, xr.Coordinates] = {}
         used: dict[str, Sequence[Any]] = {}
         for name, site in trace.items():
-            if site["type"] == "deterministic" or (
-                site["type"] == "sample" and not site["is_observed"]
-            ):
+            if is_recorded(site):
                 last = stated.get(name) or by_argument.get(id(site["value"]), {})
                 found[name] = _coordinates(
                     site, last, used, set(map(stored_name, trace)) - _plates(trace)

@@ -11,7 +11,7 @@ from numpyro.primitives import Messenger
 from phylo_ppl.distributions.threshold import Positions, Threshold
 from phylo_ppl.inference.likelihood import log_density
 from phylo_ppl.inference.moves import Move, Visit, metropolis, move_for
-from phylo_ppl.inference.problem import Site, Trace, unwrap
+from phylo_ppl.inference.problem import Site, Trace, distribution_of
 from phylo_ppl.inference.target import Point, Target
 from phylo_ppl.kernels import liabilities
 from phylo_ppl.kernels.liabilities import Intervals, Liabilities
@@ -115,7 +115,7 @@ class LiabilitySweeps(Move):
 
 
 def _threshold_of(site: Site) -> Threshold | None:
-    base = unwrap(site["fn"])[0] if site["type"] == "sample" else None
+    base = distribution_of(site)
     return base if isinstance(base, Threshold) else None
 
 

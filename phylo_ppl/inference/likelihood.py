@@ -7,7 +7,7 @@ import numpy as np
 
 from phylo_ppl.data import DataError
 from phylo_ppl.data.arrays import Array, is_traced
-from phylo_ppl.data.errors import list_some, unknown_name
+from phylo_ppl.data.errors import as_tuple, list_some, unknown_name
 from phylo_ppl.distributions import SSE
 from phylo_ppl.inference.problem import Site, Trace, is_data, is_prior_factor, unwrap
 
@@ -23,7 +23,7 @@ def likelihood_sites(trace: Trace, wanted: SiteNames) -> tuple[str, ...]:
     """Return the sites that the user names, or else the data sites if there is no doubt."""
     observed = observed_sites(trace)
     if wanted is not None:
-        names = [wanted] if isinstance(wanted, str) else list(wanted)
+        names = list(as_tuple(wanted))
         for name in set(names) - set(observed):
             raise unknown_name("observed site or factor", name, observed)
     else:

@@ -9,9 +9,9 @@ import pandas as pd
 from phylo_ppl.data import Characters, DataError, Tree
 from phylo_ppl.data.errors import count, list_some
 from phylo_ppl.data.names import repeated
-from phylo_ppl.distributions.checks import check_tree_type
-from phylo_ppl.inference.fits import Fits, TreeFits
-from phylo_ppl.inference.fitting import Run, naming
+from phylo_ppl.data.tree import check_tree
+from phylo_ppl.inference.fits import Fits, TreeFits, naming
+from phylo_ppl.inference.fitting import Run
 from phylo_ppl.inference.options import FitOptions
 from phylo_ppl.inference.problem import ModelFunction, Problem
 
@@ -138,7 +138,7 @@ def tree_sample(trees: Iterable[Tree]) -> list[Tree]:
     if not (trees := list(trees)):
         raise DataError("There are no trees.")
     for number, tree in enumerate(trees):
-        check_tree_type(tree)
+        check_tree(tree)
         if tree.tip_names != trees[0].tip_names:
             unshared = sorted(set(tree.tip_names) ^ set(trees[0].tip_names))
             raise DataError(

@@ -17,7 +17,7 @@ from numpyro.distributions import Distribution, biject_to, discrete
 from numpyro.infer.gibbs import discrete_gibbs_sweep, select_discrete_proposal
 
 from phylo_ppl.data import DataError
-from phylo_ppl.inference.problem import Trace, is_latent, unwrap
+from phylo_ppl.inference.problem import Trace, distribution_of, is_latent
 from phylo_ppl.inference.target import Point, Target
 
 _FINITE = (
@@ -79,7 +79,7 @@ class FiniteGibbs(Move):
         self, key: Array, target: Target, visit: Visit, tuning: None, gain: Array
     ) -> tuple[Visit, None, dict[str, Array]]:
         point, before = visit.point, visit.point.others[self.site]
-        distribution = unwrap(target.trace(point)[self.site]["fn"])[0]
+        distribution = distribution_of(target.trace(point)[self.site])
         after, potential = discrete_gibbs_sweep(
             key,
             {self.site: before},
@@ -141,7 +141,7 @@ def plan(trace: Trace) -> tuple[dict[str, tuple[int, ...]], tuple[Move, ...]]:
     for name, site in trace.items():
         if not is_latent(site):
             continue
-        if move := move_for(unwrap(site["fn"])[0], name, trace):
+        if move := move_for(distribution_of(site), name, trace):
             moves.append(move)
         else:
             shapes[name] = biject_to(site["fn"].support).inverse_shape(np.shape(site["value"]))

@@ -18,24 +18,27 @@ from phylo_ppl.inference.problem import (
     Site,
     Trace,
     chain_of,
+    distribution_of,
     is_data,
     is_latent,
     stored_name,
     unwrap,
 )
 
-type Unit = Literal["tip", "character"] | None
+type LeftOut = Literal["tip", "character"] | None
 
 _MOST_BY_DEFAULT = 2**24
 
 
-def observation_axes(problem: Problem, trace: Trace, by: Unit) -> dict[str, dict[str, list[Any]]]:
+def observation_axes(
+    problem: Problem, trace: Trace, by: LeftOut
+) -> dict[str, dict[str, list[Any]]]:
     """Return, for each site that has several observations, their dimensions and labels."""
     found = {}
     for name, site in trace.items():
         if not is_data(site):
             continue
-        base, axes = unwrap(site["fn"])[0], batch_axes(problem, site)
+        base, axes = distribution_of(site), batch_axes(problem, site)
         if (chain := chain_of(site)) is not None:
             chain.require_distribution("an observation has no density given the others")
         is_single = math.prod(map(len, axes.values())) == 1
@@ -49,7 +52,7 @@ def observation_axes(problem: Problem, trace: Trace, by: Unit) -> dict[str, dict
 
 def batch_axes(problem: Problem, site: Site) -> dict[str, list[Any]]:
     """Name the axes of a site that lie outside its own distribution's event."""
-    base, value = unwrap(site["fn"])[0], site["value"]
+    base, value = distribution_of(site), site["value"]
     shape = np.broadcast_shapes(site["fn"].shape(), np.shape(value))
     shape = shape[: len(shape) - base.event_dim]
     if not hasattr(base, "tree"):

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from types import UnionType
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
 from numpyro.distributions import (
@@ -21,8 +23,8 @@ from numpyro.primitives import Messenger
 from phylo_ppl.data import Characters, DataError, Tree, match
 from phylo_ppl.data.arrays import Array
 from phylo_ppl.data.traits import in_tip_order, is_table
+from phylo_ppl.data.tree import check_tree
 from phylo_ppl.distributions import PhyloCTMC, PhyloNormal
-from phylo_ppl.distributions.checks import check_tree_type
 from phylo_ppl.inference.compilation import runs_models
 
 _MOST_CHARACTERS_TRACED = 16
@@ -59,7 +61,7 @@ class Problem:
         """Check the arguments, and put characters and tables in the order of the tips."""
         if not callable(model):
             raise TypeError(f"model must be a function model(tree, data), not {model!r}.")
-        check_tree_type(tree)
+        check_tree(tree)
 
         def align(part: Any) -> Any:
             if is_characters(part):
@@ -80,6 +82,13 @@ class Problem:
         """Refuse an unrooted tree, unless the model says that its root makes no difference."""
         if getattr(self.model, "needs_root", True):
             self.tree.require_root()
+
+    def require_own_tree(self, site: Site) -> None:
+        """Refuse a site whose nodes cannot be those of the problem's tree."""
+        own, tree = distribution_of(site).tree, self.tree
+        if (own.tip_names, own.num_nodes) != (tree.tip_names, tree.num_nodes):
+            name = site["name"]
+            raise DataError(f"The site {name!r} is on another tree than the model was given.")
 
     @cached_property
     def arrays(self) -> list[Array]:
@@ -158,10 +167,20 @@ def is_latent(site: Site) -> bool:
     return site["type"] == "sample" and not site["is_observed"]
 
 
+def is_recorded(site: Site) -> bool:
+    """Say whether a posterior holds a site: a parameter, or a deterministic one."""
+    return is_latent(site) or site["type"] == "deterministic"
+
+
+def recorded_values(trace: Trace) -> dict[str, Array]:
+    """Return the values of the sites that a posterior holds."""
+    return {name: jnp.asarray(site["value"]) for name, site in trace.items() if is_recorded(site)}
+
+
 def is_data(site: Site) -> bool:
     """Say whether a site is part of the likelihood. A `numpyro.factor` is not."""
     observed = site["type"] == "sample" and site["is_observed"]
-    return observed and not isinstance(unwrap(site["fn"])[0], Unit)
+    return observed and not isinstance(distribution_of(site), Unit)
 
 
 def is_prior_factor(site: Site) -> bool:
@@ -181,18 +200,38 @@ def unwrap(distribution: Distribution) -> tuple[Distribution, Array]:
     return distribution, mask
 
 
+def distribution_of(site: Site) -> Any:
+    """Return a sample site's distribution, unwrapped; None for any other site."""
+    return unwrap(site["fn"])[0] if site["type"] == "sample" else None
+
+
+def sites_of(trace: Trace, kind: type | UnionType) -> list[str]:
+    """Return the sites whose distribution is of a kind."""
+    return [name for name, site in trace.items() if isinstance(distribution_of(site), kind)]
+
+
 def chain_of(site: Site) -> PhyloCTMC | None:
     """Return a site's `PhyloCTMC`, if it has one."""
-    base = unwrap(site["fn"])[0] if site["type"] == "sample" else None
+    base = distribution_of(site)
     return base if isinstance(base, PhyloCTMC) else None
 
 
 def normal_of(site: Site) -> PhyloNormal | None:
     """Return a site's `PhyloNormal`, such as a `BrownianMotion`, if it has one."""
-    base = unwrap(site["fn"])[0] if site["type"] == "sample" else None
+    base = distribution_of(site)
     return base if isinstance(base, PhyloNormal) else None
 
 
 def stored_name(site_name: str) -> str:
     """Return a site's name in the posterior. NumPyro's `scope` adds "/", which netCDF bans."""
     return site_name.replace("/", ".")
+
+
+def describe_model(model: ModelFunction) -> str:
+    """Return a function's name, or how a ready-made model prints."""
+    return getattr(model, "__name__", None) or str(model)
+
+
+def model_title(model: ModelFunction) -> str:
+    """Return the first line of `describe_model`."""
+    return describe_model(model).splitlines()[0]

@@ -17,7 +17,7 @@ from phylo_ppl.data import DataError
 from phylo_ppl.data.arrays import Array
 from phylo_ppl.distributions.skyline_shifts import SkylineShifts, is_used
 from phylo_ppl.inference.moves import Move, Visit, metropolis, move_for
-from phylo_ppl.inference.problem import Trace, unwrap
+from phylo_ppl.inference.problem import Trace, distribution_of
 from phylo_ppl.inference.target import Target
 from phylo_ppl.kernels.skyline import log_births
 
@@ -151,7 +151,7 @@ class SkylineMove(Move):
     def step(
         self, key: Array, target: Target, visit: Visit, tuning: None, gain: Array
     ) -> tuple[Visit, None, dict[str, Array]]:
-        prior = unwrap(target.trace(visit.point)[self.site]["fn"])[0]
+        prior = distribution_of(target.trace(visit.point)[self.site])
         kinds = np.tile([0, 3, 2, 0, 1, 0, 3, 2], _ROUNDS)
         keys = jax.random.split(key, 3 + len(kinds))
         uniforms = jax.random.uniform(keys[0], (len(kinds), 6))

@@ -15,7 +15,7 @@ from numpyro.infer import init_to_median, init_to_uniform
 from numpyro.infer.util import potential_energy
 from numpyro.primitives import Messenger
 
-from phylo_ppl.inference.problem import Site, Trace, is_data, is_latent
+from phylo_ppl.inference.problem import Site, Trace, is_data, is_latent, recorded_values
 
 
 class Point(NamedTuple):
@@ -85,11 +85,7 @@ class Target:
 
     def values(self, point: Point) -> dict[str, Array]:
         """Return the parameters and the deterministic sites."""
-        return {
-            name: jnp.asarray(site["value"])
-            for name, site in self.trace(point).items()
-            if is_latent(site) or site["type"] == "deterministic"
-        }
+        return recorded_values(self.trace(point))
 
     def guess(self, key: Array, given: Mapping[str, Array] | None = None) -> Point:
         """Return a start that is dispersed as the prior is, but keeps out of its far tails."""

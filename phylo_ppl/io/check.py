@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from phylo_ppl.data import Characters, Tree
-from phylo_ppl.data.errors import DataError, RowError, count, list_some
+from phylo_ppl.data.errors import DataError, RowError, as_tuple, count, list_some
 from phylo_ppl.data.matching import pair_with_tree
 from phylo_ppl.data.names import fold_name
-from phylo_ppl.data.text_table import as_tuple, missing_marks
+from phylo_ppl.data.text_table import missing_marks
 from phylo_ppl.io.characters import characters_in, traits_in
 from phylo_ppl.io.files import FilePath, errors_in
 from phylo_ppl.io.sources import Table, read_source

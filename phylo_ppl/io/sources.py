@@ -8,10 +8,10 @@ import numpy as np
 
 from phylo_ppl.data.cells import Column
 from phylo_ppl.data.character_arrays import Selection, select
-from phylo_ppl.data.errors import DataError, check_choice, line_at, list_some
+from phylo_ppl.data.errors import DataError, as_tuple, check_choice, line_at, list_some
 from phylo_ppl.data.names import Interned
 from phylo_ppl.data.pairing import pair_names
-from phylo_ppl.data.text_table import TextColumn, as_tuple
+from phylo_ppl.data.text_table import TextColumn
 from phylo_ppl.io import alignments, sheets
 from phylo_ppl.io.alphabets import ALPHABETS
 from phylo_ppl.io.files import FilePath, decode, identify, read_bytes

@@ -6,7 +6,7 @@ from typing import TypedDict
 
 import numpy as np
 
-from phylo_ppl.data.errors import DataError, count, line_at
+from phylo_ppl.data.errors import DataError, check_count, count, line_at
 from phylo_ppl.data.lengths import NegativeLengths
 from phylo_ppl.data.syntax import UnfinishedError
 from phylo_ppl.data.tree import Tree
@@ -133,8 +133,7 @@ def thinned(found: list[TreeText], burnin: int | float, thin: int) -> list[TreeT
     """Return what is left of a file's trees. The arguments are those of `read_trees`."""
     if not (burnin >= 0 and (burnin < 1 or isinstance(burnin, _WHOLE))):
         raise DataError(f"burnin={burnin!r} must be a number of trees, or a fraction below 1.")
-    if not isinstance(thin, _WHOLE) or thin < 1:
-        raise DataError(f"thin={thin!r} must be a whole number from 1 up.")
+    check_count("thin", thin, 1)
     # Rounded first, since 0.29 * 100 is just under 29.
     skipped = int(round(burnin * len(found), 6) if burnin < 1 else burnin)
     if skipped >= len(found):

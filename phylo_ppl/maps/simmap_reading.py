@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.errors import excerpt, list_some
-from phylo_ppl.data.labelling import StateSpace
+from phylo_ppl.data.labelling import StateSpace, numbered_classes
 from phylo_ppl.io.files import FilePath, errors_in
 from phylo_ppl.io.tree_texts import TreeText
 from phylo_ppl.io.trees import build_tree, find_trees, thinned
@@ -135,13 +135,13 @@ def _state_space(
     """Return the states, and the index among them of each word."""
     if legend is None:
         ordered = sorted(words, key=lambda w: (len(w) if w.isdecimal() else np.inf, w))
-        space, names = StateSpace(tuple(ordered), ("class 1",)), words
+        space, names = StateSpace(tuple(ordered), numbered_classes(1)), words
     else:
         space = legend.space
         spelling = dict(zip(as_words(space.names), space.names, strict=True))
         names = [spelling.get(word, word) for word in words]
     if states is not None:
-        space = StateSpace(tuple(map(str, states)), ("class 1",))
+        space = StateSpace(tuple(map(str, states)), numbered_classes(1))
     index = {name: position for position, name in enumerate(space.names)}
     if len(index) < len(space.names):
         raise DataError(f"A state is listed twice in {list_some(space.names)}.")

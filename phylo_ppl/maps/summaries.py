@@ -13,9 +13,16 @@ import pandas as pd
 import xarray as xr
 
 from phylo_ppl.data import DataError, limits
-from phylo_ppl.data.errors import check_count, unknown_name
+from phylo_ppl.data.clades import (
+    Clade,
+    clade_branches,
+    clade_nodes,
+    clade_sizes,
+    sum_above,
+    sum_below,
+)
+from phylo_ppl.data.errors import check_count, check_probability, unknown_name
 from phylo_ppl.data.labelling import Hidden, node_coords
-from phylo_ppl.maps.clades import Clade, clade_branches, clade_nodes, sum_above, sum_below
 from phylo_ppl.maps.events import Events, tally
 from phylo_ppl.maps.histories import Histories
 
@@ -263,8 +270,7 @@ class StochasticMaps(Histories):
             starts, so that the true time is longer.
         """
         self.require_one_character()
-        if not 0 <= min_probability <= 1:
-            raise DataError(f"min_probability={min_probability!r} must lie between 0 and 1.")
+        check_probability("min_probability", min_probability, closed=True)
         maps, wanted = self._matching(from_state, to_state, hidden)
         tree, events = self.tree, maps.events
         rows = np.flatnonzero(wanted & clade_branches(tree, clade, stem)[events.node])
@@ -280,11 +286,10 @@ class StochasticMaps(Histories):
         by_node = found.groupby(chosen.node)
         means = by_node.mean()
         node = means.index.to_numpy(int)
-        is_tip = np.arange(tree.num_nodes) < tree.num_tips
         table = {
             "node": node,
             "clade": [tree.node_names[index] for index in node],
-            "num_tips": (sum_below(tree, is_tip) + is_tip)[node],
+            "num_tips": clade_sizes(tree)[node],
             "probability": shares[node],
             "age": means["age"].to_numpy(),
             "time_in_earlier_state": means["time"].to_numpy(),
@@ -379,9 +384,8 @@ class StochasticMaps(Histories):
 def check_maps(maps: object) -> None:
     """Refuse anything but the maps of one character."""
     if not isinstance(maps, StochasticMaps):
-        raise DataError(
-            f"The first argument must be the result of stochastic_maps or read_simmap, not "
-            f"{type(maps).__name__}."
+        raise TypeError(
+            f"maps must be the result of stochastic_maps or read_simmap, not {type(maps).__name__}."
         )
     maps.require_one_character()
 

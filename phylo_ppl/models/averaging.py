@@ -16,13 +16,12 @@ from phylo_ppl.models.exchangeable import ExchangeableModel, sort_pool
 from phylo_ppl.models.options import (
     check_structure,
     chosen_root,
-    option_text,
     root_priors,
     shared_states,
     structure_index,
     transition_names,
 )
-from phylo_ppl.models.priors import RATE, Default, Model, Prior, Sampler
+from phylo_ppl.models.priors import RATE, Default, Model, Prior, Sampler, describe_call
 
 
 def rate_averaging(
@@ -54,7 +53,7 @@ def rate_averaging(
         chain = PhyloCTMC(tree, matrix, root=chosen_root(root, states, sample))
         numpyro.sample("trait", chain, obs=data.tips(tree))
 
-    title = f"rate_averaging(structure={option_text(structure)}, root={option_text(root)})"
+    title = describe_call("rate_averaging", structure=structure, root=root)
     defaults = averaging_priors(root)
     return ExchangeableModel(title, body, defaults, dict(priors or {}), sorter=lambda _: sort_pool)
 

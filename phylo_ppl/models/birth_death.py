@@ -19,8 +19,7 @@ from phylo_ppl.distributions.birth_death_checks import as_skyline, check_living
 from phylo_ppl.distributions.scales import OnOwnScale
 from phylo_ppl.distributions.skyline_shifts import is_used
 from phylo_ppl.inference.labels import label_axes
-from phylo_ppl.models.continuous import describe_call
-from phylo_ppl.models.priors import Default, Model, Prior, describe
+from phylo_ppl.models.priors import Default, Model, Prior, describe, describe_call
 
 
 def _typical_rate(tree: Tree) -> Array:

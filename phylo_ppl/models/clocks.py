@@ -16,6 +16,7 @@ from scipy.sparse.csgraph import connected_components
 
 from phylo_ppl.data import Characters, DataError, Tree
 from phylo_ppl.data.arrays import Array
+from phylo_ppl.data.clades import named_clades
 from phylo_ppl.data.errors import check_choice
 from phylo_ppl.distributions import PhyloCTMC, RandomLocalClock, RateShifts, clocks, rates
 from phylo_ppl.inference.labels import label_axes
@@ -24,13 +25,12 @@ from phylo_ppl.models.options import (
     check_structure,
     chosen_root,
     is_gain_and_loss,
-    option_text,
     root_priors,
     shared_states,
     structure_index,
     transition_names,
 )
-from phylo_ppl.models.priors import FREQUENCIES, RATE, Default, Model, Prior, Sampler
+from phylo_ppl.models.priors import FREQUENCIES, RATE, Default, Model, Prior, Sampler, describe_call
 
 type _Clock = Callable[[Tree, Sampler], Callable[..., PhyloCTMC]]
 """Draws a clock's sites, and returns what makes the chain from `rates=` and `root=`."""
@@ -60,7 +60,7 @@ def strict_clock(
     the first state to the second) over the other as `asymmetry`. The arguments are those of `mk`.
     """
     return _model(
-        "strict_clock(", lambda tree, _: partial(PhyloCTMC, tree), {}, structure, root, priors
+        "strict_clock", lambda tree, _: partial(PhyloCTMC, tree), {}, structure, root, priors
     )
 
 
@@ -97,8 +97,7 @@ def random_local_clock(
         return partial(RandomLocalClock, tree, shifts=shifts, multiply=multiply)
 
     defaults = {"num_shifts": NUM_SHIFTS, "shift_rate": _RELATIVE}
-    title = f"random_local_clock(multiply={multiply}, "
-    return _model(title, clock, defaults, structure, root, priors)
+    return _model("random_local_clock", clock, defaults, structure, root, priors, multiply=multiply)
 
 
 def clade_clock(
@@ -123,19 +122,18 @@ def clade_clock(
     structure, root, priors
         As for `mk`.
     """
-    if not isinstance(clades, Mapping) or not clades:
+    if not (spans := named_clades(clades)):
         raise DataError('clades must name at least one, as in {"apes": ["Homo", "Hylobates"]}.')
-    spans = {
-        name: (tips,) if isinstance(tips, str) else tuple(tips) for name, tips in clades.items()
-    }
 
     def clock(tree: Tree, sample: Sampler) -> Callable[..., PhyloCTMC]:
         own = sample("clade_rate", clade=list(spans))
-        relative = clocks.by_clade(tree, list(spans.values()), own, stem=stem)
+        relative = clocks.by_clade(tree, spans, own, stem=stem)
         return partial(PhyloCTMC, tree, branch_rates=clocks.normalized(tree, relative))
 
-    title = f"clade_clock({list(spans)}, stem={stem}, "
-    return _model(title, clock, {"clade_rate": _RELATIVE}, structure, root, priors)
+    defaults = {"clade_rate": _RELATIVE}
+    return _model(
+        "clade_clock", clock, defaults, structure, root, priors, clades=list(spans), stem=stem
+    )
 
 
 def relaxed_clock(
@@ -170,18 +168,17 @@ def relaxed_clock(
         relative = draw("branch_deviates", tree, sample(site))
         return partial(PhyloCTMC, tree, branch_rates=clocks.normalized(tree, relative))
 
-    title = f"relaxed_clock({kind!r}, "
-    return _model(title, clock, {site: default}, structure, root, priors, target_accept_prob=0.9)
+    return _model("relaxed_clock", clock, {site: default}, structure, root, priors, kind=kind)
 
 
 def _model(
-    title: str,
+    name: str,
     clock: _Clock,
     clock_priors: dict[str, Default],
     structure: str | ArrayLike,
     root: str | ArrayLike,
     priors: Mapping[str, Prior] | None,
-    target_accept_prob: float | None = None,
+    **shown: object,
 ) -> Model:
     check_structure(structure)
 
@@ -194,11 +191,10 @@ def _model(
     has_one_rate = isinstance(structure, str) and structure == "equal"
     defaults = {"mean_rate": RATE} | ({} if has_one_rate else {"rate_shares": FREQUENCIES})
     return Model(
-        f"{title}structure={option_text(structure)}, root={option_text(root)})",
+        describe_call(name, **shown, structure=structure, root=root),
         body,
         defaults | clock_priors | root_priors(root),
         dict(priors or {}),
-        target_accept_prob=target_accept_prob,
     )
 
 

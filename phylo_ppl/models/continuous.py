@@ -11,6 +11,7 @@ import numpyro.distributions as dist
 
 from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.arrays import Array, is_traced, on_common_backend
+from phylo_ppl.data.clades import named_clades
 from phylo_ppl.data.errors import list_some
 from phylo_ppl.data.traits import (
     column_named,
@@ -24,7 +25,7 @@ from phylo_ppl.data.traits import (
 from phylo_ppl.distributions import CorrelatedBrownianMotion, clade_regimes
 from phylo_ppl.distributions.trait_families import FAMILIES, Family
 from phylo_ppl.inference.labels import label_axes
-from phylo_ppl.models.priors import Model, Prior
+from phylo_ppl.models.priors import Model, Prior, describe_call
 from phylo_ppl.models.scaled_priors import (
     LEVEL,
     SIGMA2,
@@ -62,11 +63,6 @@ def sample_parameter(family: Family, tree: Tree, sample: ScaledSampler) -> Array
 def caution(family: Family) -> float | None:
     """Return a `target_accept_prob` for the steep side of the posterior of a family's parameter."""
     return 0.95 if family.parameter else None
-
-
-def describe_call(name: str, **options: Any) -> str:
-    """Write a call with those of its options that are set."""
-    return f"{name}({', '.join(f'{k}={v!r}' for k, v in options.items() if v is not None)})"
 
 
 def brownian_motion(
@@ -117,9 +113,9 @@ def ornstein_uhlenbeck(
         Clades with an optimum of their own from their stem on, in the site `optimum`. Each is
         given by tips whose common ancestor is its base: ``{"apes": ("Homo", "Hylobates")}``.
     """
-    if clades is not None and not isinstance(clades, Mapping):
-        raise DataError("clades must name each clade: clades={'apes': ('Homo', 'Hylobates')}.")
-    return _one_trait("ornstein_uhlenbeck", FAMILIES["ou"], trait, error, priors, clades)
+    return _one_trait(
+        "ornstein_uhlenbeck", FAMILIES["ou"], trait, error, priors, named_clades(clades)
+    )
 
 
 def pagel_lambda(
@@ -171,7 +167,7 @@ def _one_trait(
 
     defaults = {"sigma2": SIGMA2, "root": LEVEL} | parameter_prior(family)
     defaults |= {"optimum": LEVEL} if clades else {}
-    title = describe_call(name, trait=trait, clades=clades and list(clades), error=error)
+    title = describe_call(name, trait=trait, clades=list(clades or ()) or None, error=error)
     return TraitModel(title, body, defaults, dict(priors or {}), target_accept_prob=caution(family))
 
 

@@ -14,8 +14,8 @@ from phylo_ppl.inference.symmetry import Relabelling
 from phylo_ppl.models.averaging import averaged_rates, averaging_priors
 from phylo_ppl.models.exchangeable import ExchangeableModel, sort_pool
 from phylo_ppl.models.hidden import class_sorter, free_classes
-from phylo_ppl.models.options import chosen_root, option_text, root_priors, shared_states
-from phylo_ppl.models.priors import RATE, Model, Prior, Sampler
+from phylo_ppl.models.options import chosen_root, root_priors, shared_states
+from phylo_ppl.models.priors import RATE, Model, Prior, Sampler, describe_call
 
 # Whether the first trait's rates depend on the second trait's state, and the other way round.
 _DEPENDS = {
@@ -91,7 +91,7 @@ def pagel(
 
     free = dict.fromkeys(["rate", "switch"] if classes > 1 else ["rate"], RATE) | root_priors(root)
     return ExchangeableModel(
-        f"pagel(dependence={dependence!r}, classes={classes}, root={option_text(root)})",
+        describe_call("pagel", dependence=dependence, classes=classes, root=root),
         body,
         averaging_priors(root) if is_averaged else free,
         dict(priors or {}),

@@ -25,8 +25,15 @@ from phylo_ppl.inference.problem import Problem
 from phylo_ppl.kernels.inheritance import subtree_maxima
 from phylo_ppl.models.ages import OPEN_ROOT, draw_ages
 from phylo_ppl.models.clocks import NUM_SHIFTS
-from phylo_ppl.models.continuous import describe_call
-from phylo_ppl.models.priors import Default, Exponential, Model, Prior, Sampler, describe
+from phylo_ppl.models.priors import (
+    Default,
+    Exponential,
+    Model,
+    Prior,
+    Sampler,
+    describe,
+    describe_call,
+)
 from phylo_ppl.models.substitution import Substitution, checked_substitution
 
 # Rates differ among characters and changes overwrite each other, so a change tells less than 1.

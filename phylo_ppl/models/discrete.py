@@ -17,13 +17,12 @@ from phylo_ppl.models.options import (
     check_structure,
     chosen_root,
     is_gain_and_loss,
-    option_text,
     root_priors,
     shared_states,
     structure_index,
     transition_names,
 )
-from phylo_ppl.models.priors import RATE, SPREAD, Model, Prior, Sampler
+from phylo_ppl.models.priors import RATE, SPREAD, Model, Prior, Sampler, describe_call
 
 
 def mk(
@@ -69,7 +68,7 @@ def mk(
             )
         numpyro.sample("trait", chain, obs=data.tips(tree))
 
-    title = f"mk(structure={option_text(structure)}, root={option_text(root)})"
+    title = describe_call("mk", structure=structure, root=root)
     defaults = {"rate": RATE} | root_priors(root)
     return Model(title, body, defaults, dict(priors or {}), target_accept_prob=0.95)
 
@@ -134,10 +133,10 @@ def hidden_rates(
     for site, when in _rate_sites(structure).items():
         defaults[f"{site}_median"] = replace(RATE, when=when)
         defaults[f"{site}_sd"] = replace(SPREAD, when=when)
-    options = (
-        f"structure={option_text(structure)}, switching={switching!r}, root={option_text(root)}"
+    title = describe_call(
+        "hidden_rates", classes=classes, structure=structure, switching=switching, root=root
     )
-    title, replaced = f"hidden_rates(classes={classes}, {options})", dict(priors or {})
+    replaced = dict(priors or {})
     # The wide default spread reaches walls, where the data rule out a class that fast.
     is_wide = not any(site.endswith("_sd") for site in replaced)
     return Model(title, body, defaults, replaced, target_accept_prob=0.95 if is_wide else None)

@@ -6,8 +6,8 @@ import numpyro.distributions as dist
 
 from phylo_ppl.data import Tree
 from phylo_ppl.data.arrays import Array
-from phylo_ppl.distributions import checks
-from phylo_ppl.distributions.normal import check_finite
+from phylo_ppl.data.tree import check_tree
+from phylo_ppl.distributions.checks import check_finite
 from phylo_ppl.inference.labels import label_axes
 from phylo_ppl.kernels.contrasts import tips_from_contrasts
 
@@ -41,7 +41,7 @@ def phylogenetic_effect(name: str, tree: Tree, sd: Array = 1.0) -> Array:
     ...     logits += phylogenetic_effect("species", tree, sd)
     ...     numpyro.sample("y", dist.Bernoulli(logits=logits), obs=table["y"])
     """
-    checks.check_tree_type(tree)
+    check_tree(tree)
     tree.require_branch_lengths()
     check_finite(sd, "sd", spread=True)
     prior = dist.Normal(np.zeros(tree.num_tips)).to_event()

@@ -10,20 +10,19 @@ from numpy.typing import ArrayLike
 from phylo_ppl.data import Characters, DataError, Tree
 from phylo_ppl.data.arrays import Array
 from phylo_ppl.data.errors import check_choice, check_count
-from phylo_ppl.data.labelling import StateSpace
+from phylo_ppl.data.labelling import StateSpace, numbered_classes
 from phylo_ppl.distributions import HiddenRates, PhyloCTMC, rates
 from phylo_ppl.inference.symmetry import Relabelling
 from phylo_ppl.models.exchangeable import ExchangeableModel, sort_classes
 from phylo_ppl.models.options import (
     check_structure,
     chosen_root,
-    option_text,
     root_priors,
     shared_states,
     structure_index,
     transition_names,
 )
-from phylo_ppl.models.priors import RATE, Model, Prior, Sampler
+from phylo_ppl.models.priors import RATE, Model, Prior, Sampler, describe_call
 
 _SWITCHING = {"current": "all_different", "2013": "ordered"}
 _PRECURSOR_STRUCTURES = {
@@ -71,9 +70,10 @@ def free_hidden_rates(
         chain = free_classes(tree, sample, states, index, changes, classes, form, root)
         numpyro.sample("trait", chain, obs=data.tips(tree))
 
-    options = f"form={form!r}, structure={option_text(structure)}, root={option_text(root)}"
     return ExchangeableModel(
-        f"free_hidden_rates(classes={classes}, {options})",
+        describe_call(
+            "free_hidden_rates", classes=classes, form=form, structure=structure, root=root
+        ),
         body,
         {"rate": RATE, "switch": RATE} | root_priors(root),
         dict(priors or {}),
@@ -92,7 +92,7 @@ def free_classes(
     root: str | ArrayLike,
 ) -> PhyloCTMC:
     """Draw the sites of `free_hidden_rates`, for the rates that an index matrix numbers."""
-    names = tuple(f"class {number + 1}" for number in range(classes))
+    names = numbered_classes(classes)
     switches = rates.index_matrix(_SWITCHING[form], classes)
     by_state = {"observed_state": states} if form == "2013" else {}
     rate = sample("rate", rate_class=names, transition=changes)
@@ -163,7 +163,7 @@ def precursor(
         chain = PhyloCTMC(tree, matrix, root=weights, classes=("no precursor", "precursor"))
         numpyro.sample("trait", chain, obs=data.tips(tree))
 
-    title = f"precursor(structure={structure!r}, root={option_text(root)})"
+    title = describe_call("precursor", structure=structure, root=root)
     return Model(title, body, {"rate": RATE} | root_priors(root), dict(priors or {}))
 
 
@@ -197,5 +197,5 @@ def covarion(
         numpyro.sample("trait", chain, obs=data.tips(tree))
 
     defaults = dict.fromkeys(["rate", "switch_on", "switch_off"], RATE) | root_priors(root)
-    title = f"covarion(structure={option_text(structure)}, root={option_text(root)})"
+    title = describe_call("covarion", structure=structure, root=root)
     return Model(title, body, defaults, dict(priors or {}))

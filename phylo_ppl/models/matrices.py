@@ -11,7 +11,7 @@ from phylo_ppl.data import Characters, Tree
 from phylo_ppl.data.errors import check_choice
 from phylo_ppl.distributions import BranchLengths
 from phylo_ppl.inference.labels import label_axes
-from phylo_ppl.models.priors import RATE, Default, Model, Prior, Sampler
+from phylo_ppl.models.priors import RATE, Default, Model, Prior, Sampler, describe_call
 from phylo_ppl.models.substitution import Substitution, checked_substitution
 
 _MEAN_LENGTH = Default(
@@ -82,7 +82,7 @@ def character_matrix(
             process.observe(estimated(tree, sample), data, sample)
 
     return _MatrixModel(
-        f"character_matrix({process!r}, branch_lengths={branch_lengths!r})",
+        describe_call("character_matrix", substitution=process, branch_lengths=branch_lengths),
         body,
         defaults | process.defaults,
         replaced,

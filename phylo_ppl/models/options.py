@@ -85,8 +85,3 @@ def root_priors(root: str | ArrayLike) -> dict[str, Default]:
 def chosen_root(root: str | ArrayLike, states: Sequence[str], sample: Sampler) -> Array:
     """Return `root` as a distribution takes it, drawing its frequencies if need be."""
     return sample("rf", state=states) if _is_estimated(root) else root
-
-
-def option_text(option: str | ArrayLike) -> str:
-    """Write an option for a model's title."""
-    return repr(option if isinstance(option, str) else np.asarray(option).tolist())

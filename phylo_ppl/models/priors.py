@@ -13,6 +13,7 @@ import numpyro.distributions as dist
 
 from phylo_ppl.data import Characters, DataError, Tree
 from phylo_ppl.data.arrays import Array, is_traced
+from phylo_ppl.data.characters import check_characters
 from phylo_ppl.data.errors import unknown_name
 from phylo_ppl.inference.labels import label_axes
 from phylo_ppl.inference.problem import Problem, Trace, is_latent, unwrap
@@ -25,12 +26,17 @@ type Sampler = Callable[..., Array]
 """
 
 
-def rate_scale(tree: Tree) -> Array:
-    """Return the geometric mean of two rates: one change on the tree, and one on each branch."""
+def require_length(tree: Tree) -> None:
+    """Refuse a tree on which no rate can be estimated. A traced tree passes."""
     if not is_traced(tree.branch_lengths):
         tree.require_branch_lengths()
         if tree.length == 0:
             raise DataError("Every branch has length 0, so rates cannot be estimated.")
+
+
+def rate_scale(tree: Tree) -> Array:
+    """Return the geometric mean of two rates: one change on the tree, and one on each branch."""
+    require_length(tree)
     return math.sqrt(tree.num_nodes - 1) / tree.length
 
 
@@ -40,7 +46,7 @@ class Default:
 
     build: Callable[[Tree, int], dist.Distribution]
     text: str
-    is_rate: bool = True
+    is_simplex: bool = False
     when: str = ""
     """Which data have the site, if not all do."""
     is_signed: bool = False
@@ -62,7 +68,9 @@ RATE = Default(
 )
 # On the log scale, so the ratio of two classes' rates has a power-law tail.
 SPREAD = Default(lambda *_: Exponential(0.5), "Exponential(mean = 2)")
-FREQUENCIES = Default(lambda _, size: dist.Dirichlet(np.ones(size)), "flat Dirichlet", False)
+FREQUENCIES = Default(
+    lambda _, size: dist.Dirichlet(np.ones(size)), "flat Dirichlet", is_simplex=True
+)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -94,11 +102,7 @@ class Model:
         return all(isinstance(prior, dist.Distribution) for prior in self.replaced.values())
 
     def __call__(self, tree: Tree, data: Characters) -> None:
-        if not isinstance(data, Characters):
-            raise TypeError(
-                f"This model's data must be Characters, not {type(data).__name__}. Get them from "
-                "read_characters(path), Characters.from_dict or Characters.from_pandas."
-            )
+        check_characters(data)
         sampled = self._run(tree, data)
         for site in self.replaced.keys() - sampled:
             raise DataError(
@@ -136,8 +140,7 @@ class Model:
             )
         lowest = getattr(prior.support, "lower_bound", 0 if prior.is_discrete else -np.inf)
         if (
-            default.is_rate
-            and not default.is_signed
+            not (default.is_simplex or default.is_signed)
             and not prior.event_shape
             and not is_traced(lowest)
             and np.any(lowest < 0)
@@ -146,7 +149,7 @@ class Model:
                 f"priors[{site!r}] allows negative values. Use a distribution on positive numbers, "
                 "such as LogNormal, Exponential or HalfNormal."
             )
-        if not default.is_rate and prior.support is not dist.constraints.simplex:
+        if default.is_simplex and prior.support is not dist.constraints.simplex:
             raise DataError(f"priors[{site!r}] must be over probabilities, as Dirichlet is.")
         if prior.event_shape == shape and shape:
             return prior
@@ -191,3 +194,9 @@ def describe(distribution: dist.Distribution) -> str:
     parts = {name: part for name, part in vars(base).items() if isinstance(part, dist.Distribution)}
     arguments = ", ".join(f"{n}={number(value)}" for n, value in (base.get_args() or parts).items())
     return f"{type(base).__name__}({arguments})"
+
+
+def describe_call(name: str, **options: Any) -> str:
+    """Write a model's title: a call with those of its options that are set."""
+    plain = {key: one.tolist() if hasattr(one, "tolist") else one for key, one in options.items()}
+    return f"{name}({', '.join(f'{k}={v!r}' for k, v in plain.items() if v is not None)})"

@@ -14,13 +14,14 @@ from numpyro.distributions.transforms import LowerCholeskyAffine
 from phylo_ppl.analyses.least_squares import least_squares
 from phylo_ppl.analyses.regression import Regression, coefficient_table
 from phylo_ppl.data import DataError, Tree, match
+from phylo_ppl.data.errors import check_choice
 from phylo_ppl.data.formulas import Design, design_of
 from phylo_ppl.data.matching import Unmatched
 from phylo_ppl.data.traits import in_tip_order, is_table, standard_errors
-from phylo_ppl.distributions.trait_families import Family, family_named
+from phylo_ppl.distributions.trait_families import FAMILIES, Family
 from phylo_ppl.inference import fit
-from phylo_ppl.models.continuous import caution, describe_call, parameter_prior, sample_parameter
-from phylo_ppl.models.priors import Prior
+from phylo_ppl.models.continuous import caution, parameter_prior, sample_parameter
+from phylo_ppl.models.priors import Prior, describe_call
 from phylo_ppl.models.scaled_priors import SIGMA2, Scale, ScaledDefault, ScaledSampler, TraitModel
 
 _COEFFICIENT = ScaledDefault(
@@ -115,7 +116,8 @@ def pgls(
     Intercept      0.16            1.34     0.12     0.91
     x              1.48            0.22     6.74     0.01
     """
-    family = family_named("residuals", residuals)
+    check_choice("residuals", residuals, list(FAMILIES))
+    family = FAMILIES[residuals]
     if fixed is not None and not family.parameter:
         raise DataError("Brownian residuals have no parameter for fixed=. Choose other residuals=.")
     tree, traits = match(tree, traits, unmatched)

@@ -15,7 +15,7 @@ from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.arrays import Array, is_traced
 from phylo_ppl.distributions.scales import OnOwnScale
 from phylo_ppl.inference.labels import label_axes
-from phylo_ppl.models.priors import Model
+from phylo_ppl.models.priors import Model, require_length
 
 
 class Scale(NamedTuple):
@@ -69,10 +69,7 @@ class TraitModel(Model):
         return False
 
     def __call__(self, tree: Tree, data: Any) -> None:
-        if not is_traced(tree.branch_lengths):
-            tree.require_branch_lengths()
-            if tree.length == 0:
-                raise DataError("Every branch has length 0, so rates cannot be estimated.")
+        require_length(tree)
         unused = set(self.replaced)
 
         def sample(site: str, scale: Scale = Scale(), **axes: Sequence[str]) -> Array:  # noqa: B008

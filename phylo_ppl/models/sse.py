@@ -11,15 +11,16 @@ from numpy.typing import ArrayLike
 
 from phylo_ppl.data import Characters, DataError, Tree
 from phylo_ppl.data.arrays import Array
-from phylo_ppl.data.errors import check_choice, check_count, list_some
+from phylo_ppl.data.clades import named_clades
+from phylo_ppl.data.errors import as_tuple, check_choice, check_count, list_some
+from phylo_ppl.data.labelling import numbered_classes
 from phylo_ppl.distributions import SSE, rates
 from phylo_ppl.distributions.birth_death_checks import check_living
-from phylo_ppl.distributions.regimes import clade_regimes
+from phylo_ppl.distributions.regimes import Clades, clade_regimes
 from phylo_ppl.distributions.scales import on_root_scale
-from phylo_ppl.distributions.sse import MAX_STEPS, Clades
+from phylo_ppl.distributions.sse import MAX_STEPS
 from phylo_ppl.inference.symmetry import Relabelling, Values
 from phylo_ppl.models.birth_death import DIVERSIFICATION
-from phylo_ppl.models.continuous import describe_call
 from phylo_ppl.models.exchangeable import ExchangeableModel
 from phylo_ppl.models.options import (
     check_structure,
@@ -29,7 +30,7 @@ from phylo_ppl.models.options import (
     structure_index,
     transition_names,
 )
-from phylo_ppl.models.priors import RATE, Model, Prior, Sampler
+from phylo_ppl.models.priors import RATE, Model, Prior, Sampler, describe_call
 
 BACKGROUND = "background"
 _BOTH = ("speciation", "extinction")
@@ -116,13 +117,10 @@ def _model(
     priors: Mapping[str, Prior] | None = None,
 ) -> Model:
     check_structure(structure)
-    if clades is not None and (not isinstance(clades, Mapping) or BACKGROUND in clades):
-        raise DataError(
-            'clades must be a dict such as {"apes": ["Homo", "Hylobates"]}. The rest of the tree '
-            f"is named {BACKGROUND!r}, and is not listed."
-        )
-    spans, split = dict(clades or {}), _chosen("split", split, _ALL)
-    names = [f"class {number + 1}" for number in range(classes)]
+    spans, split = named_clades(clades), _chosen("split", split, _ALL)
+    if BACKGROUND in spans:
+        raise DataError(f"The rest of the tree is named {BACKGROUND!r}. Leave it out of clades=.")
+    names = numbered_classes(classes)
 
     def by_clade(site: str) -> dict[str, Sequence[str]]:
         return {"clade": [BACKGROUND, *spans]} if spans and site in split else {}
@@ -219,7 +217,7 @@ def _sort_by_speciation(has_states: bool, has_clades: list[bool]) -> Relabelling
 
 
 def _chosen(argument: str, value: str | Sequence[str], choices: Sequence[str]) -> tuple[str, ...]:
-    names = (value,) if isinstance(value, str) else tuple(value)
+    names = as_tuple(value)
     for name in names:
         check_choice(argument, name, choices)
     return names
@@ -247,5 +245,4 @@ def _title(name: str, options: dict[str, Any], **own: Any) -> str:
     shown = {key: value for key, value in (own | options).items() if key != "priors"}
     if shown.get("clades"):
         shown["clades"] = list(shown["clades"])
-    plain = {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in shown.items()}
-    return describe_call(name, **plain)
+    return describe_call(name, **shown)

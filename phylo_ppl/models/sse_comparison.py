@@ -8,6 +8,7 @@ import pandas as pd
 
 from phylo_ppl.analyses.selection import aic_table
 from phylo_ppl.data import Characters, Tree
+from phylo_ppl.data.characters import check_characters
 from phylo_ppl.inference import MaximumLikelihood, maximum_likelihood
 from phylo_ppl.models.priors import Model
 from phylo_ppl.models.sse import bisse, character_independent, hisse
@@ -97,8 +98,7 @@ def compare_diversification(
     **options
         For every model: `sampling_fraction` and the others of `models.bisse`.
     """
-    if not isinstance(data, Characters):
-        raise TypeError(f"data must be Characters, not {type(data).__name__}.")
+    check_characters(data)
 
     def best(model: Model) -> MaximumLikelihood:
         search = partial(

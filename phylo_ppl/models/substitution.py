@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import jax.numpy as jnp
 import numpy as np
@@ -30,7 +30,7 @@ def _log_normal(median: float, sd: float, when: str = "") -> Default:
 
 
 def _flat(when: str) -> Default:
-    return Default(FREQUENCIES.build, FREQUENCIES.text, is_rate=False, when=when)
+    return replace(FREQUENCIES, when=when)
 
 
 @dataclass(frozen=True, repr=False)

@@ -11,12 +11,13 @@ import numpyro.distributions as dist
 
 from phylo_ppl.data import Characters, DataError, Tree
 from phylo_ppl.data.arrays import is_traced
+from phylo_ppl.data.characters import check_characters
 from phylo_ppl.data.errors import check_choice, list_some
 from phylo_ppl.distributions import threshold_trait
 from phylo_ppl.distributions.trait_families import FAMILIES
 from phylo_ppl.inference.labels import label_axes
-from phylo_ppl.models.continuous import caution, describe_call, parameter_prior, sample_parameter
-from phylo_ppl.models.priors import Model, Prior
+from phylo_ppl.models.continuous import caution, parameter_prior, sample_parameter
+from phylo_ppl.models.priors import Model, Prior, describe_call
 from phylo_ppl.models.scaled_priors import ScaledDefault, ScaledSampler, TraitModel, log_normal
 
 LIABILITIES = ("brownian", "lambda", "ou")
@@ -91,8 +92,7 @@ def threshold(
 
 
 def _ordered_states(data: Characters, order: Sequence[str] | None) -> list[str]:
-    if not isinstance(data, Characters):
-        raise TypeError(f"This model's data must be Characters, not {type(data).__name__}.")
+    check_characters(data)
     if data.num_characters > 1:
         raise DataError(
             f"This model is for one character. Choose one, as in data[{data.names[0]!r}]."

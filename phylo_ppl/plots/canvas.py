@@ -14,7 +14,7 @@ from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.ticker import MaxNLocator
 
 from phylo_ppl.data import Tree
-from phylo_ppl.data.errors import check_choice
+from phylo_ppl.data.errors import as_tuple, check_choice
 from phylo_ppl.plots.axes import clear_axes, new_axes, settle, style_chart
 from phylo_ppl.plots.clades import GAP, CladeBar, Clades, clade_bars
 from phylo_ppl.plots.geometry import Fan, Placement, Rectangle
@@ -302,5 +302,5 @@ def _chosen_labels(tree: Tree, tip_labels: TipLabels) -> dict[int, str]:
         return {} if tip_labels is False else dict(enumerate(map(tip_label, tree.tip_names)))
     if isinstance(tip_labels, Mapping):
         return {tree.tip_index(name): str(label) for name, label in tip_labels.items()}
-    tips = map(tree.tip_index, [tip_labels] if isinstance(tip_labels, str) else tip_labels)
+    tips = map(tree.tip_index, as_tuple(tip_labels))
     return {tip: tip_label(tree.tip_names[tip]) for tip in tips}

@@ -7,9 +7,9 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
+from phylo_ppl.data.clades import Clade
 from phylo_ppl.data.labelling import Hidden
 from phylo_ppl.maps import StochasticMaps
-from phylo_ppl.maps.clades import Clade
 from phylo_ppl.maps.summaries import check_maps
 from phylo_ppl.plots.axes import new_axes, style_chart
 from phylo_ppl.plots.colors import Colors, Palette

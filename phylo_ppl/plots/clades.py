@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from phylo_ppl.data import Tree
-from phylo_ppl.maps.clades import Clade, clade_nodes
+from phylo_ppl.data.clades import Clade, clade_nodes
 from phylo_ppl.plots.geometry import Placement
 from phylo_ppl.plots.text import FONT_SIZE, widest
 

@@ -10,8 +10,8 @@ from scipy.ndimage import gaussian_filter1d
 
 from phylo_ppl.analyses.dates import Ages, calibration_draws
 from phylo_ppl.analyses.draws import Draws
-from phylo_ppl.analyses.regression import check_probability
 from phylo_ppl.data import Tree
+from phylo_ppl.data.errors import check_probability
 from phylo_ppl.inference.problem import ModelFunction
 from phylo_ppl.maps.annotated import shortest_intervals
 from phylo_ppl.plots.axes import new_axes, style_chart
@@ -44,7 +44,7 @@ def plot_dated_tree(
 
     The first arguments are those of `age_table`, and `options` those of `plot_tree`.
     """
-    check_probability(prob)
+    check_probability("prob", prob)
     ages = Ages.find(model, idata, tree, data, site)
     tree, limits = ages.dated_tree, ages.limits
     intervals = shortest_intervals(ages.draws.T, prob)

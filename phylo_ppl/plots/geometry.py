@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from phylo_ppl.data import Tree
+from phylo_ppl.data.clades import clade_sizes
 from phylo_ppl.data.topology import sum_from_root
 
 
@@ -29,10 +30,7 @@ class Placement:
         """Place each node midway between its outermost children."""
         parent = np.asarray(tree.parent)
         links = list(enumerate(parent[:-1].tolist()))
-        counts = [1] * tree.num_tips + [0] * (tree.num_nodes - tree.num_tips)
-        for node, above in links:
-            counts[above] += counts[node]
-        sizes = np.array(counts)
+        sizes = clade_sizes(tree)
 
         rank = sizes if ladderize else np.asarray(tree.preorder)
         children = np.lexsort((rank[:-1], parent[:-1]))

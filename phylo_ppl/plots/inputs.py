@@ -9,15 +9,6 @@ from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.labelling import StateSpace, in_node_order
 
 
-def check_tree(tree: object) -> None:
-    """Refuse a first argument that is not a tree."""
-    if not isinstance(tree, Tree):
-        raise DataError(
-            f"The first argument must be a Tree, not {type(tree).__name__}. A fit's tree is "
-            "phylo_ppl.inputs_of(idata)[0]."
-        )
-
-
 def per_node(tree: Tree, values: Any, argument: str) -> np.ndarray:
     """Return one value for each node, with numbers as floats."""
     if isinstance(values, xr.DataArray):

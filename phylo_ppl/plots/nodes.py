@@ -12,9 +12,10 @@ from matplotlib.transforms import IdentityTransform
 
 from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.labelling import Hidden, fold_states, shown_space
+from phylo_ppl.data.tree import check_tree
 from phylo_ppl.plots.canvas import Canvas, TreeOptions
 from phylo_ppl.plots.colors import Colors, Palette
-from phylo_ppl.plots.inputs import check_tree, one_character, space_of
+from phylo_ppl.plots.inputs import one_character, space_of
 from phylo_ppl.plots.keys import size_key, state_key
 from phylo_ppl.plots.text import INK
 from phylo_ppl.plots.trees import BRANCH_GREY

@@ -8,10 +8,9 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-from phylo_ppl.analyses.regression import check_probability
 from phylo_ppl.analyses.through_time import count_lineages
 from phylo_ppl.data import Tree
-from phylo_ppl.data.errors import check_choice
+from phylo_ppl.data.errors import as_tuple, check_choice, check_probability
 from phylo_ppl.plots.axes import new_axes, style_chart
 from phylo_ppl.plots.keys import add_legend
 from phylo_ppl.plots.text import INK
@@ -71,7 +70,7 @@ def plot_rates_through_time(
     prob : float
     ax : matplotlib.axes.Axes, optional
     """
-    names = [which] if isinstance(which, str) else list(which)
+    names = list(as_tuple(which))
     for name in names:
         check_choice("which", name, list(_COLORS))
         _check(rates, name, "the result of rates_through_time", prob)
@@ -93,7 +92,7 @@ def plot_rates_through_time(
 def _check(result: object, variable: str, wanted: str, prob: float) -> None:
     if not isinstance(result, xr.Dataset) or variable not in result:
         raise TypeError(f"This plot takes {wanted}, not {type(result).__name__}.")
-    check_probability(prob)
+    check_probability("prob", prob)
 
 
 def _band(ax: Axes, draws: xr.DataArray, prob: float, color: str) -> tuple[Any, np.ndarray]:

@@ -8,8 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection, PolyCollection
 
 from phylo_ppl.data import DataError, Tree
+from phylo_ppl.data.tree import check_tree
 from phylo_ppl.plots.axes import new_axes, style_chart
-from phylo_ppl.plots.inputs import check_tree, one_character, per_node
+from phylo_ppl.plots.inputs import one_character, per_node
 from phylo_ppl.plots.keys import add_legend, size_in_points
 from phylo_ppl.plots.text import FONT_SIZE, INK, PLAIN, is_species, tip_label, widest
 from phylo_ppl.plots.trees import plot_tree

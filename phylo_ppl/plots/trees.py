@@ -11,9 +11,10 @@ from matplotlib.colors import Colormap, to_rgb
 from numpy.typing import ArrayLike
 
 from phylo_ppl.data import DataError, Tree
+from phylo_ppl.data.tree import check_tree
 from phylo_ppl.plots.canvas import Canvas, TreeOptions
 from phylo_ppl.plots.colors import UNCERTAIN, Colors, Palette, color_scale
-from phylo_ppl.plots.inputs import check_tree, per_node, plain_space
+from phylo_ppl.plots.inputs import per_node, plain_space
 from phylo_ppl.plots.keys import Key, color_bar_key, size_key, state_key
 from phylo_ppl.plots.text import INK
 

@@ -9,8 +9,7 @@ from phylo_ppl.analyses import (
     rate_structures,
     warning_signs,
 )
-from phylo_ppl.distributions import RateAssignments
-from phylo_ppl.inference.problem import Problem, Site, chain_of
+from phylo_ppl.distributions import PhyloCTMC, RateAssignments
 from phylo_ppl.report.blocks import Block, Caution, Heading, Table, Text
 from phylo_ppl.report.run import Run
 
@@ -24,7 +23,7 @@ _MEANINGS = {
 
 def structures(run: Run) -> Iterator[Block]:
     """Which rates are zero or equal, if the model averages over that."""
-    if not any(isinstance(site["fn"], RateAssignments) for site in _sites(run)):
+    if not run.distributions(RateAssignments):
         return
     yield Heading("Which rates are zero or equal")
     changes = rate_probabilities(run.model, run.idata, progress_bar=run.progress_bar)
@@ -42,12 +41,6 @@ def structures(run: Run) -> Iterator[Block]:
     )
 
 
-def _sites(run: Run) -> list[Site]:
-    """Return the model's sample sites, to be read for their kinds but not their values."""
-    problem = Problem.checked(run.model, run.tree, run.data)
-    return problem.inspect(lambda trace: [s for s in trace.values() if s["type"] == "sample"])
-
-
 def adequacy(run: Run) -> Iterator[Block]:
     """Warning signs, and posterior predictive checks."""
     yield Heading("Does the model suit the data?")
@@ -55,7 +48,7 @@ def adequacy(run: Run) -> Iterator[Block]:
     yield from map(Caution, signs)
     if not signs:
         yield Text("The root is in no rare state, and the ancestors are not far from parsimony's.")
-    if any(chain.root_rule == "fitzjohn" for chain in filter(None, map(chain_of, _sites(run)))):
+    if any(chain.root_rule == "fitzjohn" for chain in run.distributions(PhyloCTMC)):
         yield Text("FitzJohn's root depends on the data, so no data can be simulated to check it.")
         return
     if run.states.sizes.get("character", 1) > _MOST_CHARACTERS:

@@ -5,17 +5,15 @@ from collections.abc import Iterator
 from phylo_ppl import plots
 from phylo_ppl.analyses import branch_rates, shift_table
 from phylo_ppl.analyses.shifts import clock_sites, shift_sites
-from phylo_ppl.inference.problem import Problem
 from phylo_ppl.report.blocks import Block, Heading, Picture, Table, Text
 from phylo_ppl.report.run import Run
 
 
 def clock(run: Run) -> Iterator[Block]:
     """The rates of the branches, and where they shift; nothing for a strict clock."""
-    problem = Problem.checked(run.model, run.tree, run.data)
-    if len(problem.inspect(clock_sites)) != 1:
+    if len(clock_sites(run.trace)) != 1:
         return
-    has_shifts = len(problem.inspect(shift_sites)) == 1
+    has_shifts = len(shift_sites(run.trace)) == 1
     yield Heading("Rates across the tree")
     yield Picture(
         "branch_rates",

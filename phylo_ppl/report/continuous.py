@@ -9,7 +9,7 @@ from phylo_ppl import plots
 from phylo_ppl.analyses import ancestral_states
 from phylo_ppl.analyses.ancestral_values import has_values
 from phylo_ppl.analyses.regression import posterior_coefficients
-from phylo_ppl.inference.problem import Problem, Trace, normal_of
+from phylo_ppl.inference.problem import normal_of
 from phylo_ppl.maps import write_annotated_tree
 from phylo_ppl.models.regression import PGLS
 from phylo_ppl.report import discrete
@@ -39,14 +39,9 @@ def results(run: Run) -> Iterator[Block]:
 
 def has_ancestors(run: Run) -> bool:
     """Say whether the model's only site on the tree is such a one, and is no regression."""
-
-    def read(trace: Trace) -> list[bool]:
-        """Say of each such site whether it holds a regression's residuals."""
-        normals = [normal_of(site) for site in trace.values() if has_values(site)]
-        return [normal is not None and normal.process.offset is not None for normal in normals]
-
-    problem = Problem.checked(run.model, run.tree, run.data)
-    return not run.chain_sites and problem.inspect(read) == [False]
+    normals = [normal_of(site) for site in run.trace.values() if has_values(site)]
+    are_residuals = [one is not None and one.process.offset is not None for one in normals]
+    return not run.chain_sites and are_residuals == [False]
 
 
 def ancestors(run: Run) -> Iterator[Block]:

@@ -11,25 +11,15 @@ from phylo_ppl.analyses import lineages_through_time, rates_through_time
 from phylo_ppl.data import Characters
 from phylo_ppl.data.arrays import is_traced
 from phylo_ppl.distributions import SSE, BirthDeath
-from phylo_ppl.inference.problem import Problem, Trace, unwrap
 from phylo_ppl.models import compare_diversification
 from phylo_ppl.models.sse import SSEModel
 from phylo_ppl.report.blocks import Block, Caution, Heading, Picture, Table, Text
 from phylo_ppl.report.run import Run
 
 
-def _laws(trace: Trace, kind: type) -> list[Any]:
-    bases = [unwrap(site["fn"])[0] for site in trace.values() if site["type"] == "sample"]
-    return [base for base in bases if isinstance(base, kind)]
-
-
 def trait_effect(run: Run) -> Iterator[Block]:
     """For an `SSE` site, the comparison with models in which the trait has no effect."""
-
-    def read(trace: Trace) -> list[dict[str, Any] | None]:
-        return [_options_of(run, law) for law in _laws(trace, SSE)]
-
-    found = Problem.checked(run.model, run.tree, run.data).inspect(read)
+    found = [_options_of(run, law) for law in run.distributions(SSE)]
     if not found:
         return
     yield Heading("Does the trait affect diversification?")
@@ -64,11 +54,7 @@ def _options_of(run: Run, law: SSE) -> dict[str, Any] | None:
 
 def through_time(run: Run) -> Iterator[Block]:
     """For one `BirthDeath` site, its rates and lineages through time, and the count of shifts."""
-
-    def read(trace: Trace) -> list[bool]:
-        return [law.has_one_cutoff for law in _laws(trace, BirthDeath)]
-
-    can_simulate = Problem.checked(run.model, run.tree, run.data).inspect(read)
+    can_simulate = [law.has_one_cutoff for law in run.distributions(BirthDeath)]
     if len(can_simulate) != 1:
         return
     yield Heading("Diversification through time")

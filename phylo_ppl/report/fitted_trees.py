@@ -9,7 +9,6 @@ import xarray as xr
 from phylo_ppl import plots
 from phylo_ppl.analyses.dates import age_table, write_dated_tree
 from phylo_ppl.distributions.ages import NodeAges
-from phylo_ppl.inference.problem import Problem, Trace
 from phylo_ppl.maps import write_annotated_tree
 from phylo_ppl.report.blocks import Block, File, Heading, Picture, Table
 from phylo_ppl.report.run import Run
@@ -17,11 +16,7 @@ from phylo_ppl.report.run import Run
 
 def ages(run: Run) -> Iterator[Block]:
     """The dated tree, for a model with one site of `node_ages`."""
-
-    def count_sites(trace: Trace) -> int:
-        return sum(isinstance(site.get("fn"), NodeAges) for site in trace.values())
-
-    if Problem.checked(run.model, run.tree, run.data).inspect(count_sites) != 1:
+    if len(run.distributions(NodeAges)) != 1:
         return
     yield Heading("Ages")
     yield Picture(

@@ -10,8 +10,15 @@ import xarray as xr
 
 from phylo_ppl.analyses import ancestral_states, rate_matrix, stochastic_maps
 from phylo_ppl.data import Tree
+from phylo_ppl.distributions import PhyloCTMC
 from phylo_ppl.inference.fits import scalar_draws
-from phylo_ppl.inference.problem import ModelFunction, Problem, chain_of
+from phylo_ppl.inference.problem import (
+    ModelFunction,
+    Problem,
+    Trace,
+    distribution_of,
+    sites_of,
+)
 from phylo_ppl.maps import StochasticMaps
 from phylo_ppl.plots.canvas import TreeOptions
 from phylo_ppl.report.blocks import Block
@@ -41,10 +48,18 @@ class Run:
         return int(self.idata.attrs["seed"])
 
     @cached_property
+    def trace(self) -> Trace:
+        """The model's sites, to be read for their kinds and options but not their parameters."""
+        return Problem.checked(self.model, self.tree, self.data).inspect(dict)
+
+    def distributions(self, kind: type) -> list[Any]:
+        """Return those of the `trace` that are of a kind."""
+        return [distribution_of(self.trace[name]) for name in sites_of(self.trace, kind)]
+
+    @property
     def chain_sites(self) -> list[str]:
         """The names of the model's `PhyloCTMC` sites."""
-        problem = Problem.checked(self.model, self.tree, self.data)
-        return problem.inspect(lambda trace: [n for n in trace if chain_of(trace[n]) is not None])
+        return sites_of(self.trace, PhyloCTMC)
 
     @cached_property
     def states(self) -> xr.DataArray:

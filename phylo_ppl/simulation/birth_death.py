@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from phylo_ppl.data import DataError, Tree, limits
+from phylo_ppl.data.errors import check_count
 from phylo_ppl.distributions.birth_death_checks import as_skyline
 from phylo_ppl.kernels.skyline import (
     Skyline,
@@ -87,8 +88,7 @@ def check_size(num_tips: int | None, age: float | None) -> None:
     if age is not None and not 0 < age < math.inf:
         raise DataError(f"age is {age}, but the age of the root must be a positive number.")
     if num_tips is not None:
-        if not isinstance(num_tips, int | np.integer) or num_tips < 2:
-            raise DataError(f"num_tips is {num_tips!r}, but must be a whole number, at least 2.")
+        check_count("num_tips", num_tips, 2)
         limits.enforce("MAX_TIPS", num_tips, "tips")
 
 

@@ -15,11 +15,11 @@ from phylo_ppl.data.errors import check_choice, check_count, count
 from phylo_ppl.distributions.threshold import Threshold
 from phylo_ppl.inference import sampling
 from phylo_ppl.inference.batches import map_draws
-from phylo_ppl.inference.diagnostics import ConvergenceWarning
+from phylo_ppl.inference.diagnostics import ConvergenceWarning, largest_rhat
 from phylo_ppl.inference.evidence.bridges import Estimate, cross
 from phylo_ppl.inference.evidence.path import Path
-from phylo_ppl.inference.evidence.stones import Stone, Walkers, lay_stones, rhat
-from phylo_ppl.inference.fitting import chosen_seed, describe_model, sampler_settings
+from phylo_ppl.inference.evidence.stones import Stone, Walkers, lay_stones
+from phylo_ppl.inference.fitting import sampler_settings
 from phylo_ppl.inference.jobs import Client, check_client
 from phylo_ppl.inference.likelihood import (
     SiteNames,
@@ -30,7 +30,17 @@ from phylo_ppl.inference.likelihood import (
 )
 from phylo_ppl.inference.parallel import progress
 from phylo_ppl.inference.prior_part import PriorPart
-from phylo_ppl.inference.problem import ModelFunction, Problem, Trace, chain_of, is_latent, unwrap
+from phylo_ppl.inference.problem import (
+    ModelFunction,
+    Problem,
+    Trace,
+    chain_of,
+    distribution_of,
+    is_latent,
+    model_title,
+    unwrap,
+)
+from phylo_ppl.inference.seeds import chosen_seed
 from phylo_ppl.inference.symmetry import relabelling
 
 _MOST_DOUBLINGS = 3
@@ -75,7 +85,7 @@ class MarginalLikelihood:
 
     def __repr__(self) -> str:
         return (
-            f"Log marginal likelihood of {describe_model(self.model).splitlines()[0]}\n"
+            f"Log marginal likelihood of {model_title(self.model)}\n"
             f"{self.log_marginal_likelihood:.3f} +/- {self.error:.3f} (Monte Carlo standard error; "
             f"{count(self.num_draws, 'draw')} on {count(len(self.powers), 'stone')})"
         )
@@ -203,7 +213,7 @@ def _checked_sites(trace: Trace, likelihood: SiteNames) -> tuple[tuple[str, ...]
     for name, site in trace.items():
         if (chain := chain_of(site)) is not None:
             chain.require_distribution("there is no marginal likelihood")
-        if site["type"] == "sample" and isinstance(unwrap(site["fn"])[0], Threshold):
+        if isinstance(distribution_of(site), Threshold):
             raise DataError(
                 f"The liabilities of {name!r} cannot be sampled under a tempered likelihood, so "
                 "there is no marginal likelihood. Compare threshold models by leave_one_out."
@@ -227,7 +237,7 @@ def _warn_if_unsure(
     problems = []
     if diverged and (share := np.concatenate(diverged).mean()) > _MOST_DIVERGENT:
         problems.append(f"{share:.0%} of the transitions diverged, so it may be biased.")
-    if (worst := max(rhat(stone.draws) for stone in stones[:-1])) > _LARGEST_RHAT:
+    if (worst := max(largest_rhat(stone.draws) for stone in stones[:-1])) > _LARGEST_RHAT:
         problems.append(f"The chains disagree (R-hat {worst:.2f}), so its error may be too small.")
     if error > 2 * target_error:
         problems.append(f"Its error is {error:.2g}, against a target of {target_error:g}.")

@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from phylo_ppl.data import DataError
 from phylo_ppl.inference import chains, sampling
+from phylo_ppl.inference.diagnostics import largest_rhat
 from phylo_ppl.inference.evidence.bridges import Bridge
 from phylo_ppl.inference.evidence.path import POSITION, Path
 from phylo_ppl.inference.evidence.reference import Mixture
@@ -84,17 +85,6 @@ class Walkers:
         return replace(self, path=path, states=states, power=power)
 
 
-def rhat(draws: np.ndarray) -> float:
-    """Return the largest R-hat of draws with axes (chains, draws, ...)."""
-    from arviz_stats.base import array_stats
-
-    half = draws.shape[1] // 2
-    draws = draws if len(draws) > 1 else draws[0, : 2 * half].reshape(2, half, *draws.shape[2:])
-    with np.errstate(all="ignore"):
-        values = array_stats.rhat(draws.reshape(*draws.shape[:2], -1), chain_axis=0, draw_axis=1)
-    return float(np.nan_to_num(values, nan=1.0).max(initial=1.0))
-
-
 def lay_stones(
     walkers: Walkers, count: int, may_fit: bool, generator: np.random.Generator
 ) -> tuple[list[Stone], str]:
@@ -108,7 +98,7 @@ def lay_stones(
             return [top, bottom], "fitted"
     positions = np.array([values[POSITION] for values in pilot])
     # Chains that stay in different modes say nothing of their weights; the prior is safe then.
-    if may_fit and positions.size and rhat(positions[..., :100]) < _DISAGREEMENT:
+    if may_fit and positions.size and largest_rhat(positions[..., :100]) < _DISAGREEMENT:
         path = path.starting_from(Mixture.fitted(np.concatenate(positions)))
 
     def from_reference(count: int) -> np.ndarray:

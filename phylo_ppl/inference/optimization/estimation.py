@@ -8,13 +8,13 @@ import numpy as np
 from phylo_ppl.data import Tree
 from phylo_ppl.data.errors import check_count
 from phylo_ppl.inference.diagnostics import ConvergenceWarning
-from phylo_ppl.inference.fitting import chosen_seed
 from phylo_ppl.inference.likelihood import SiteNames
 from phylo_ppl.inference.optimization.curvature import Curvature
 from phylo_ppl.inference.optimization.memory import search_over
 from phylo_ppl.inference.optimization.result import MaximumLikelihood
 from phylo_ppl.inference.parallel import progress
 from phylo_ppl.inference.problem import ModelFunction, Problem
+from phylo_ppl.inference.seeds import chosen_seed
 
 
 def maximum_likelihood(

@@ -12,8 +12,8 @@ import xarray as xr
 
 from phylo_ppl.data import Tree
 from phylo_ppl.data.errors import count
+from phylo_ppl.data.labelling import entry_name
 from phylo_ppl.data.versions import STAMP
-from phylo_ppl.inference.fitting import describe_model
 from phylo_ppl.inference.optimization.curvature import (
     NOT_IDENTIFIED,
     ON_BOUND,
@@ -22,7 +22,7 @@ from phylo_ppl.inference.optimization.curvature import (
 )
 from phylo_ppl.inference.optimization.search import AGREEMENT
 from phylo_ppl.inference.optimization.surface import Point, Surface
-from phylo_ppl.inference.problem import ModelFunction, stored_name
+from phylo_ppl.inference.problem import ModelFunction, describe_model, model_title, stored_name
 from phylo_ppl.inference.storage import input_groups
 from phylo_ppl.inference.symmetry import in_standard_order
 
@@ -126,10 +126,10 @@ class MaximumLikelihood(Mapping[str, xr.DataArray]):
         """Return each parameter's `estimate`, `standard_error` and `note`."""
         rows = {}
         for name in self._surface.shapes:
-            axes, value = self._surface.axes[name], self._values[name]
+            axes = [axis.values for axis in self._surface.axes[name].values()]
+            value = self._values[name]
             for index in np.ndindex(value.shape):
-                labels = [str(axes[dim].values[i]) for dim, i in zip(axes, index, strict=True)]
-                rows[f"{name}[{', '.join(labels)}]" if labels else name] = (
+                rows[entry_name(name, axes, index)] = (
                     float(value[index]),
                     float(self._uncertainty.errors[name][index]),
                     str(self._uncertainty.notes[name][index]),
@@ -181,7 +181,7 @@ class MaximumLikelihood(Mapping[str, xr.DataArray]):
 
     def __repr__(self) -> str:
         lines = [
-            f"Maximum likelihood of {describe_model(self.model).splitlines()[0]}",
+            f"Maximum likelihood of {model_title(self.model)}",
             f"log-likelihood {self.log_likelihood:.4f}, AIC {self.aic:.2f}, AICc {self.aicc:.2f} "
             f"({count(self.num_parameters, 'parameter')}, "
             f"{count(self.num_observations, 'observation')})",

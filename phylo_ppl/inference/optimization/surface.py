@@ -29,7 +29,15 @@ from phylo_ppl.inference.likelihood import (
     log_density,
     measurements,
 )
-from phylo_ppl.inference.problem import Problem, Site, Trace, chain_of, is_latent, unwrap
+from phylo_ppl.inference.problem import (
+    Problem,
+    Site,
+    Trace,
+    chain_of,
+    distribution_of,
+    is_latent,
+    recorded_values,
+)
 
 # Up to this size, a site with one value a tip or a branch may be so by chance.
 _FEW_VALUES = 30
@@ -122,7 +130,7 @@ class Surface:
         total = jnp.zeros(())
         for name, part in free.items():
             site = trace[name]
-            if isinstance(unwrap(site["fn"])[0], ImproperUniform):
+            if isinstance(distribution_of(site), ImproperUniform):
                 total -= jnp.sum(part**2) / 2
             else:
                 jacobian = _transform(site).log_abs_det_jacobian(part, site["value"])
@@ -132,11 +140,7 @@ class Surface:
     def _describe(self, position: Array, arrays: list[Array]) -> tuple[Array, Array, dict, Array]:
         free = self.split(position)
         trace = self._trace(free, arrays)
-        values = {
-            name: site["value"]
-            for name, site in trace.items()
-            if is_latent(site) or site["type"] == "deterministic"
-        }
+        values = recorded_values(trace)
         tips = self.problem.tree.num_tips
         count = sum(count_observations(trace[name], tips) for name in self.sites)
         return self._log_likelihood(trace), self._log_prior(trace, free), values, jnp.asarray(count)

@@ -15,7 +15,7 @@ from jax import Array
 
 from phylo_ppl.distributions import RandomLocalClock, RateShifts
 from phylo_ppl.inference.moves import Visit
-from phylo_ppl.inference.problem import Trace, chain_of, unwrap
+from phylo_ppl.inference.problem import Trace, chain_of, distribution_of
 from phylo_ppl.inference.target import Point, Target
 from phylo_ppl.kernels.inheritance import shifted_rates
 from phylo_ppl.kernels.transitions import off_diagonal
@@ -46,7 +46,7 @@ class Wiring:
 
     def prior(self, trace: Trace) -> RateShifts:
         """Return the distribution of the shifts."""
-        return unwrap(trace[self.site]["fn"])[0]
+        return distribution_of(trace[self.site])
 
 
 class Shear(NamedTuple):
@@ -63,7 +63,7 @@ class Shear(NamedTuple):
 
         def log_rates(position: Array) -> tuple[Array, Array]:
             trace = target.trace(point._replace(position=position))
-            chains = [unwrap(trace[name]["fn"])[0] for name in wiring.clocks]
+            chains = [distribution_of(trace[name]) for name in wiring.clocks]
             parts = [off_diagonal(c.rates).ravel() * c.branch_rates.mean() for c in chains]
             rates = jnp.concatenate(parts)[:_MOST_RATES_FOLLOWED]
             return jnp.log(jnp.where(rates > 0, rates, 1.0)), (rates > 0).astype(float)

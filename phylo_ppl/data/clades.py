@@ -1,10 +1,11 @@
-"""The part of a tree that a summary covers, and sums along the tree without a loop over nodes."""
+"""Clades as users name them, and sums along a tree in NumPy, without a loop over its nodes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from phylo_ppl.data import DataError, Tree
+from phylo_ppl.data.errors import DataError, as_tuple
+from phylo_ppl.data.tree import Tree
 
 type Clade = int | str | Iterable[str] | None
 """A node index, or the names of tips whose common ancestor is meant; None for the whole tree."""
@@ -13,9 +14,14 @@ type Clade = int | str | Iterable[str] | None
 def _ancestor(tree: Tree, clade: Clade) -> int:
     if clade is None:
         return tree.root
-    if isinstance(clade, str):
-        return tree.mrca(clade)
-    return tree.mrca(*clade) if isinstance(clade, Iterable) else clade
+    return tree.mrca(*as_tuple(clade)) if isinstance(clade, Iterable) else clade
+
+
+def named_clades(clades: Mapping[str, Sequence[str]] | None) -> dict[str, tuple[str, ...]]:
+    """Check a model's `clades=`, and return the tips that span each."""
+    if not isinstance(clades, Mapping | None):
+        raise DataError('clades must name each clade, as in {"apes": ["Homo", "Hylobates"]}.')
+    return {name: as_tuple(tips) for name, tips in (clades or {}).items()}
 
 
 def clade_nodes(tree: Tree, clade: Clade) -> np.ndarray:
@@ -46,3 +52,9 @@ def sum_below(tree: Tree, values: np.ndarray) -> np.ndarray:
     """Add up a first axis over the descendants of each node."""
     passed = np.cumsum(values[np.argsort(tree.preorder)], axis=0)
     return passed[tree.preorder + tree.subtree_size - 1] - passed[tree.preorder]
+
+
+def clade_sizes(tree: Tree) -> np.ndarray:
+    """Count the tips at or below each node."""
+    is_tip = np.arange(tree.num_nodes) < tree.num_tips
+    return sum_below(tree, is_tip) + is_tip
