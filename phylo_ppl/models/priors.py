@@ -10,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from numpyro.primitives import Messenger
 
 from phylo_ppl.data import Characters, DataError, Tree
 from phylo_ppl.data.arrays import Array, is_traced
 from phylo_ppl.data.characters import check_characters
 from phylo_ppl.data.errors import unknown_name
 from phylo_ppl.inference.labels import label_axes
-from phylo_ppl.inference.problem import Problem, Trace, is_latent, unwrap
+from phylo_ppl.inference.problem import Problem, Site, Trace, is_latent, unwrap
 
 type Prior = dist.Distribution | Callable[[Tree], dist.Distribution]
 type Sampler = Callable[..., Array]
@@ -73,6 +74,24 @@ FREQUENCIES = Default(
 )
 
 
+class _DistinctNames(Messenger):
+    """Refuse a second site of one name. Only a partition's name comes from the user."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: set[str] = set()
+
+    def process_message(self, msg: Site) -> None:
+        if msg["type"] not in ("sample", "deterministic"):
+            return
+        if (name := msg["name"]) in self.names:
+            raise DataError(
+                f"The partition {name!r} has the name of a parameter of this model. Rename the "
+                f"character set, or write partitions={{'another name': {name!r}, ...}}."
+            )
+        self.names.add(name)
+
+
 @dataclass(frozen=True, repr=False, eq=False)
 class Model:
     """A ready-made NumPyro model. Call it as ``model(tree, data)``; print it to see its priors."""
@@ -123,7 +142,8 @@ class Model:
                 return numpyro.sample(site, build(*(self._prior(part, tree, ()) for part in parts)))
             return numpyro.sample(site, self._prior(site, tree, tuple(map(len, axes.values()))))
 
-        self.body(tree, data, sample)
+        with _DistinctNames():
+            self.body(tree, data, sample)
         return sampled
 
     def _prior(self, site: str, tree: Tree, shape: tuple[int, ...]) -> dist.Distribution:

@@ -226,3 +226,10 @@ def test_maximum_likelihood_refuses_branch_lengths():
     model = pp.models.character_matrix(priors={"branch_length": dist.Exponential(5)})
     with pytest.raises(pp.DataError, match="holds branch lengths"):
         pp.maximum_likelihood(model, TREE, DATA)
+
+
+@pytest.mark.parametrize("name", ["gamma_shape", "tree_length", "free_length"])
+def test_a_partition_cannot_take_the_name_of_a_parameter(name):
+    process = pp.models.substitution(partitions={name: [0, 1], "rest": [2, 3]})
+    with pytest.raises(pp.DataError, match=f"partition '{name}' has the name of a parameter"):
+        pp.fit(pp.models.character_matrix(process), TREE, DATA, progress_bar=False)
