@@ -111,7 +111,7 @@ def predictive_checks(predicted: xr.DataTree) -> pd.DataFrame:
     groups = getattr(predicted, "children", {})
     group = groups.get("posterior_predictive", groups.get("prior_predictive"))
     if group is None or "observed_data" not in groups:
-        raise DataError("Pass the result of posterior_predictive or prior_predictive.")
+        raise TypeError("Pass the result of posterior_predictive or prior_predictive.")
     rows = {}
     for name, simulated in group.data_vars.items():
         if "statistic" not in simulated.attrs:

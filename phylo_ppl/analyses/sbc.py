@@ -19,7 +19,7 @@ from phylo_ppl.analyses.replicates import (
     sampled_priors,
 )
 from phylo_ppl.analyses.uniformity import uniformity_p_values
-from phylo_ppl.data import DataError, Tree
+from phylo_ppl.data import Tree
 from phylo_ppl.data.errors import check_count
 from phylo_ppl.data.labelling import entry_name
 from phylo_ppl.inference import chains, packing, sampling
@@ -138,7 +138,7 @@ def sbc_checks(ranks: xr.Dataset) -> pd.DataFrame:
         most one run of 20.
     """
     if not isinstance(ranks, xr.Dataset) or "rank" not in ranks:
-        raise DataError("Pass the result of sbc_ranks.")
+        raise TypeError("Pass the result of sbc_ranks.")
     values = ranks["rank"].transpose("replicate", "quantity").values
     levels, p_values = (values + 0.5) / NUM_RANKS, uniformity_p_values(values, NUM_RANKS)
     columns = {

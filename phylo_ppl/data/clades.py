@@ -20,7 +20,7 @@ def _ancestor(tree: Tree, clade: Clade) -> int:
 def named_clades(clades: Mapping[str, Sequence[str]] | None) -> dict[str, tuple[str, ...]]:
     """Check a model's `clades=`, and return the tips that span each."""
     if not isinstance(clades, Mapping | None):
-        raise DataError('clades must name each clade, as in {"apes": ["Homo", "Hylobates"]}.')
+        raise DataError('clades must be a dict such as {"apes": ["Homo", "Hylobates"]}.')
     return {name: as_tuple(tips) for name, tips in (clades or {}).items()}
 
 

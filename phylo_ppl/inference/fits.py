@@ -84,7 +84,7 @@ class TreeFits(Fits):
     def pooled(self) -> xr.Dataset:
         """The draws of all trees as one chain, in which the coordinate `tree` says whose each is.
 
-        Sites with a value for each node are left out, since the nodes differ between the trees.
+        Sites with a value for each node or branch are left out, since the trees differ in those.
         """
         posteriors = [fit["posterior"].dataset for fit in self]
         # Only an interrupted run has trees with fewer draws, which are then repeated.
@@ -99,7 +99,7 @@ class TreeFits(Fits):
         shared = [
             name
             for name, variable in first.items()
-            if "node" not in variable.dims
+            if not _is_by_node(variable)
             and all(one[name].shape[2:] == variable.shape[2:] for one in posteriors)
         ]
         own = first[shared].drop_vars(["chain", "draw"], errors="ignore").coords
@@ -141,11 +141,16 @@ def require_tree_fits(fits: object) -> None:
         raise TypeError(f"fits must be the result of fit_trees, not {type(fits).__name__}.")
 
 
+def _is_by_node(variable: xr.DataArray) -> bool:
+    # Where two sites label a dimension differently, the second has its own name in front.
+    return any(str(name).rpartition("_")[2] in ("node", "branch") for name in variable.dims)
+
+
 def scalar_draws(posterior: Any) -> dict[str, np.ndarray]:
     """Return the draws by chain of each single number, without arrays as long as the tree."""
     found = {}
     for name, variable in posterior.items():
-        if "node" in variable.dims or np.prod(variable.shape[2:]) > _LARGEST_PARAMETER:
+        if _is_by_node(variable) or np.prod(variable.shape[2:]) > _LARGEST_PARAMETER:
             continue
         labels = [variable[dimension].values for dimension in variable.dims[2:]]
         for index in np.ndindex(variable.shape[2:]):

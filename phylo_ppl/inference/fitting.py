@@ -77,7 +77,7 @@ def fit(
     target_accept_prob, max_tree_depth, dense_mass
         As for `numpyro.infer.NUTS`. The mass matrix is dense by default up to 20 parameters,
         100 with `BranchLengths`, or 1,000 with `NodeAges`.
-        The target is 0.9, unless a ready-made model asks for more.
+        The target is 0.9, unless a ready-made model has its own.
     init_values : dict or list of dict, optional
         The first values of any sites, for all chains or for each. By default they are dispersed
         as the prior is.
@@ -245,10 +245,11 @@ class Run:
         given = [part for one in first.given for pair in [*one.items(), ()] for part in pair]
         trees = [fingerprints.of_tree(problem.tree) for problem in problems]
         distinct = {id(problem.data): problem.data for problem in problems}
+        data = {key: fingerprints.of_data(one) for key, one in distinct.items()}
         return {name: np.asarray(value).item() for name, value in settings.items()}, {
             "another of fit, fit_trees and fit_each": getattr(self.kind, "dimension", "one"),
             "another tree or other trees": digest(*trees),
-            "other data": digest(*map(fingerprints.of_data, distinct.values())),
+            "other data": digest(*(data[id(problem.data)] for problem in problems)),
             "other versions of phylo_ppl, NumPyro or JAX": " ".join(self.versions.values()),
             "another model or other priors": digest(
                 *((plan.density.program, plan.density.moves) for plan in plans)

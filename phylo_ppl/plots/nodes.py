@@ -14,7 +14,7 @@ from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.labelling import Hidden, fold_states, shown_space
 from phylo_ppl.data.tree import check_tree
 from phylo_ppl.plots.canvas import Canvas, TreeOptions
-from phylo_ppl.plots.colors import Colors, Palette
+from phylo_ppl.plots.colors import UNCERTAIN, Colors, Palette
 from phylo_ppl.plots.inputs import one_character, space_of
 from phylo_ppl.plots.keys import size_key, state_key
 from phylo_ppl.plots.text import INK
@@ -55,7 +55,7 @@ def plot_pies(
     **options
         As for `plot_tree`: `ax`, `layout`, `tip_labels`, `clades` and the rest.
     """
-    probabilities, palette = _read_states(tree, states, hidden, colors)
+    probabilities, is_known, palette = _read_states(tree, states, hidden, colors)
     canvas = Canvas(tree, [state_key(palette)], tips="dots", **options)
     if canvas.has_room_at_tips:
         canvas.linewidths = np.minimum(canvas.linewidths, options.get("linewidth") or 0.9)
@@ -63,7 +63,8 @@ def plot_pies(
     else:
         canvas.paint_branches(palette.blend(probabilities))
     radius = radius or _usual_radius(tree)
-    _add_pies(canvas, _chosen_nodes(canvas, nodes, radius), probabilities, palette, radius, "pies")
+    shown = _chosen_nodes(canvas, nodes, radius)
+    _add_pies(canvas, shown[is_known[shown]], probabilities, palette, radius, "pies")
     _mark_tips(canvas, probabilities, palette)
     return canvas.ax
 
@@ -83,8 +84,8 @@ def plot_states(
     A branch has the colour of the node at its young end. The tips and the parameters are those of
     `plot_pies`.
     """
-    probabilities, palette = _read_states(tree, states, hidden, colors)
-    best = palette.rgb[probabilities.argmax(1)]
+    probabilities, is_known, palette = _read_states(tree, states, hidden, colors)
+    best = np.where(is_known[:, None], palette.rgb[probabilities.argmax(1)], UNCERTAIN)
     radius = radius or _usual_radius(tree)
     area = (2 * radius) ** 2
     sizes = size_key("Probability", {f"{p:g}": p * area for p in (0.25, 0.5, 1)}, "white")
@@ -92,6 +93,7 @@ def plot_states(
     canvas.linewidths = np.minimum(canvas.linewidths, options.get("linewidth") or 1.3)
     canvas.paint_branches(best)
     shown = _chosen_nodes(canvas, nodes, radius)
+    shown = shown[is_known[shown]]
     areas = area * probabilities.max(1)
     x, y = canvas.node_points(shown).T
     style: dict[str, Any] = {"edgecolors": INK, "linewidths": 0.3, "zorder": 3, "gid": "states"}
@@ -102,7 +104,8 @@ def plot_states(
 
 def _read_states(
     tree: Tree, states: xr.DataArray, hidden: Hidden, colors: Colors
-) -> tuple[np.ndarray, Palette]:
+) -> tuple[np.ndarray, np.ndarray, Palette]:
+    """Return the probabilities, which nodes have any, and their colours."""
     check_tree(tree)
     if not isinstance(states, xr.DataArray) or not {"node", "state"} <= set(states.dims):
         raise DataError("states must be the result of ancestral_states, with nodes and states.")
@@ -114,6 +117,9 @@ def _read_states(
         raise DataError("states is not for the nodes of this tree. Pass the tree that was fitted.")
     if draws := [name for name in states.dims if name not in ("node", "state")]:
         states = states.mean(draws)
+    # A clade that no tree of a sample has is NaN. Equal shares make its branch grey.
+    is_known = states.notnull().any("state")
+    states = states.where(is_known, 1 / states.sizes["state"])
     if not np.allclose(states.sum("state", skipna=False), 1, atol=1e-3):
         raise DataError(
             "The probabilities of a node's states must sum to 1. To draw those of one state, use "
@@ -121,7 +127,7 @@ def _read_states(
         )
     space = shown_space(space_of(states), hidden)
     probabilities = fold_states(states.transpose("node", "state").values, len(space.names))
-    return np.asarray(probabilities), Palette.of(space, colors)
+    return np.asarray(probabilities), is_known.values, Palette.of(space, colors)
 
 
 def _usual_radius(tree: Tree) -> float:

@@ -47,7 +47,7 @@ def plot_rates(
     """
     check_choice("style", style, ("auto", "arrows", "grid"))
     if not isinstance(rates, xr.DataArray) or not {"from_state", "to_state"} <= set(rates.dims):
-        raise DataError("plot_rates takes the result of rate_matrix(model, idata).")
+        raise TypeError("plot_rates takes the result of rate_matrix(model, idata).")
     rates = one_character(rates).transpose(..., "from_state", "to_state")
     space = space_of(rates, "from_state")
     size = len(space.names)

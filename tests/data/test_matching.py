@@ -72,5 +72,5 @@ def test_nothing_in_common_is_never_all_missing():
 def test_bad_arguments():
     with pytest.raises(DataError, match="unmatched='drop'"):
         match(TREE, pd.Series(PARTIAL), unmatched="drop")
-    with pytest.raises(DataError, match="not dict"):
+    with pytest.raises(TypeError, match="not dict"):
         match(TREE, PARTIAL)

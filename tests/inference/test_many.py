@@ -114,3 +114,19 @@ def test_each_table_gets_its_own_numbers():
 def test_the_tree_at_fault_is_named(trees, message):
     with pytest.raises(pp.DataError, match=message):
         pp.fit_trees(MODEL, trees, TRAIT, **OPTIONS)
+
+
+def test_values_of_branches_are_not_pooled_across_trees():
+    sites = {"sd": (), "deviates": ("branch",), "ages": ("node",), "lengths": ("lengths_node",)}
+    draws = {
+        n: (("chain", "draw", *own), np.ones([2] * (2 + len(own)))) for n, own in sites.items()
+    }
+    fit = xr.DataTree.from_dict({"posterior": xr.Dataset(draws)})
+    assert list(pp.TreeFits({0: fit, 1: fit}, {}).pooled) == ["sd"]
+
+
+def test_a_checkpoint_knows_which_fit_has_which_data(tmp_path):
+    low, high = np.zeros(3), np.ones(3)
+    pp.fit_each(level, SMALL, [low, low, high], checkpoint=tmp_path, **OPTIONS)
+    with pytest.raises(pp.DataError, match="is of other data"):
+        pp.fit_each(level, SMALL, [low, high, high], checkpoint=tmp_path, **OPTIONS)

@@ -136,3 +136,18 @@ def test_chains_that_keep_diverging_give_a_warning():
     options = QUIET | {"num_chains": 1, "num_warmup": 40, "target_error": 1.0}
     with pytest.warns(pp.ConvergenceWarning, match="transitions diverged"):
         pp.marginal_likelihood(without_a_gradient_above_0, TREE, 2.0, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reference", ["fitted", "prior"])
+def test_dask_gives_the_same_estimate(reference):
+    from distributed import Client
+
+    options = {"num_chains": 2, "reference": reference, **QUIET}
+    local = pp.marginal_likelihood(pp.models.mk("equal"), TREE, TRAIT, **options)
+    with Client(host="127.0.0.1", dashboard_address=None, n_workers=1) as client:
+        remote = pp.marginal_likelihood(
+            pp.models.mk("equal"), TREE, TRAIT, client=client, **options
+        )
+        assert client.cluster.scheduler.n_tasks > 0
+    assert (float(remote), remote.error, remote.powers) == (float(local), local.error, local.powers)

@@ -217,5 +217,5 @@ def test_annotations_follow_their_labels_and_leave_gaps(tmp_path):
 
 @pytest.mark.parametrize("write", [pp.write_simmap, pp.write_map_summary])
 def test_only_maps_are_written_as_simmap(write, tmp_path):
-    with pytest.raises(pp.DataError, match="result of stochastic_maps"):
+    with pytest.raises(TypeError, match="result of stochastic_maps"):
         write(ODD_TREE, tmp_path / "maps.nex")

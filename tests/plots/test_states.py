@@ -205,7 +205,6 @@ def test_bad_input_is_explained(tree, maps):
     states = maps.node_states()
     other = pp.Tree.from_newick("((A:1,C:1):1,(B:1,D:1):1);")
     for call, message in [
-        (lambda: pp.plot_pies(states, tree), "must be a Tree"),
         (lambda: pp.plot_pies(other, states), "not for the nodes of this tree"),
         (lambda: pp.plot_pies(tree, states.isel(state=[0])), "sum to 1"),
         (lambda: pp.plot_pies(tree, states.expand_dims(character=["x", "y"])), "character='x'"),
@@ -213,12 +212,29 @@ def test_bad_input_is_explained(tree, maps):
         (lambda: pp.plot_pies(tree, states, colors={"yess": "red"}), "Did you mean 'yes'"),
         (lambda: pp.plot_pies(tree, states, colors=["red", "rde"]), "'rde' is not a colour"),
         (lambda: pp.plot_pies(tree, states, colors=["red"]), "list of 2 colours"),
-        (lambda: pp.plot_maps(states), "result of stochastic_maps"),
         (lambda: pp.plot_maps(maps, state="quick"), "no state named"),
         (lambda: pp.plot_maps(maps, state="fast"), "rate_class='fast'"),
         (lambda: pp.plot_maps(maps, rate_class="yes"), "no class named"),
         (lambda: pp.plot_maps(maps, rate_class="slow", hidden="sum"), "hidden='show'"),
-        (lambda: pp.plot_rates(states), "result of rate_matrix"),
     ]:
         with pytest.raises(pp.DataError, match=message):
+            call()
+
+
+@pytest.mark.parametrize(("plot", "gid"), [(pp.plot_pies, "pies"), (pp.plot_states, "states")])
+def test_a_clade_without_support_gets_no_mark(tree, maps, plot, gid):
+    states = maps.node_states()
+    states[tree.mrca("A", "B")] = np.nan
+    (marks,) = (one for one in plot(tree, states).collections if one.get_gid() == gid)
+    assert len(np.unique(marks.get_offsets(), axis=0)) == tree.num_nodes - tree.num_tips - 1
+
+
+def test_an_argument_of_another_type_is_explained(tree, maps):
+    states = maps.node_states()
+    for call, message in [
+        (lambda: pp.plot_pies(states, tree), "must be a Tree"),
+        (lambda: pp.plot_maps(states), "result of stochastic_maps"),
+        (lambda: pp.plot_rates(states), "result of rate_matrix"),
+    ]:
+        with pytest.raises(TypeError, match=message):
             call()
