@@ -19,7 +19,7 @@ from phylo_ppl.cli import options
 from phylo_ppl.cli.inputs import Inputs
 from phylo_ppl.cli.options import as_flags, given
 from phylo_ppl.cli.parser import build_parser
-from phylo_ppl.cli.recipes import MODEL_OPTIONS, RECIPES, Recipe
+from phylo_ppl.cli.recipes import MODEL_OPTIONS, RECIPES
 from phylo_ppl.cli.tree_samples import read_inputs, read_sample, with_one_tree
 from phylo_ppl.data import DataError
 from phylo_ppl.data.errors import check_count
@@ -63,7 +63,9 @@ def _explain(error: Exception) -> str:
         text = f"{error.filename}: {error.strerror}."
     else:
         text = as_flags(str(error), _ALL_OPTIONS)
-    return "\n".join([text, *getattr(error, "__notes__", [])])
+    # JAX adds a note on the traceback, which is not shown.
+    notes = [note for note in getattr(error, "__notes__", []) if "JAX_TRACEBACK" not in note]
+    return "\n".join([text, *notes])
 
 
 def _check(arguments: Namespace) -> int:
@@ -86,12 +88,13 @@ def _check(arguments: Namespace) -> int:
 def _demo(arguments: Namespace) -> int:
     defaults = {"seed": 1, "title": "A hidden-rates model of a simulated trait"}
     origin = {"Source": "The bundled example. Both the tree and the trait are simulated."}
-    recipe = RECIPES["hidden-rates"]
     arguments = Namespace(**defaults | vars(arguments))
     if arguments.out is None:
         names = (f"phylo-ppl-demo-{number}".removesuffix("-1") for number in count(1))
         arguments.out = next(n for n in names if "overwrite" in arguments or not Path(n).exists())
-    return _analyse(arguments, recipe, recipe.build(), Inputs(*datasets.simulated(), origin))
+    return _analyse(
+        arguments, RECIPES["hidden-rates"].build(), Inputs(*datasets.simulated(), origin)
+    )
 
 
 def _fit(arguments: Namespace) -> int:
@@ -107,15 +110,16 @@ def _fit(arguments: Namespace) -> int:
         keywords["priors"] = dict(arguments.prior)
     sample = read_sample(arguments)
     inputs = read_inputs(recipe.read, arguments, sample)
+    keywords |= inputs.keywords
     model = recipe.build(*((inputs.tree, inputs.data) if recipe.takes_inputs else ()), **keywords)
     reading = given(with_one_tree(arguments, sample), _READING)
     if notes := check_files(arguments.tree, arguments.data, **reading).notes:
         inputs.origin["Notes"] = " ".join(notes)
     title = f"The {arguments.model} model of {Path(arguments.data or arguments.tree).name}"
-    return _analyse(Namespace(**{"title": title} | vars(arguments)), recipe, model, inputs)
+    return _analyse(Namespace(**{"title": title} | vars(arguments)), model, inputs)
 
 
-def _analyse(arguments: Namespace, recipe: Recipe, model: ModelFunction, inputs: Inputs) -> int:
+def _analyse(arguments: Namespace, model: ModelFunction, inputs: Inputs) -> int:
     output: dict[str, Any] = given(arguments, options.OUTPUT)
     output["progress_bar"] = is_verbose = not output.pop("quiet", False)
     output["layout"] = output.pop("tree_layout", "auto")
@@ -131,9 +135,7 @@ def _analyse(arguments: Namespace, recipe: Recipe, model: ModelFunction, inputs:
     say(inputs.tree if inputs.trees is None else inputs.origin["Tree"])
     idata = _sample(arguments, model, inputs, is_verbose)
     output["origin"] = inputs.origin | {"Command": arguments.command_line}
-    if inputs.trees is None:
-        output["sections"] = recipe.sections
-    else:
+    if inputs.trees is not None:
         output["reference"] = inputs.tree
     try:
         if "interrupted" in idata.attrs:

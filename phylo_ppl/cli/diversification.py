@@ -2,7 +2,7 @@
 
 from argparse import ArgumentTypeError, Namespace
 
-from phylo_ppl.cli.inputs import Inputs, continuous_traits, tree_alone
+from phylo_ppl.cli.inputs import Inputs, continuous_traits, tree_in
 from phylo_ppl.cli.options import Option
 from phylo_ppl.data import DataError
 from phylo_ppl.data.errors import list_some
@@ -37,7 +37,7 @@ INTERVALS = Option("intervals", "the number of intervals of time", type=int, met
 def tree_and_richness(arguments: Namespace) -> Inputs:
     """Read a tree and, if there is a table, the number of species of each tip."""
     if arguments.data is None:
-        return tree_alone(arguments)
+        return Inputs(tree_in(arguments), None, {"Tree": arguments.tree})
     inputs = continuous_traits(arguments)
     if inputs.data.shape[1] != 1:
         raise DataError(

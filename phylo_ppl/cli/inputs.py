@@ -1,7 +1,7 @@
 """From the files and options of a command to a tree and its data."""
 
 from argparse import Namespace
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
@@ -22,36 +22,38 @@ class Inputs:
     origin: dict[str, str]
     trees: list[Tree] | None = None
     """A sample, whose reference is `tree`."""
-
-
-def tree_alone(arguments: Namespace) -> Inputs:
-    """Read the tree for a model that needs no data."""
-    if arguments.data is not None:
-        raise DataError(f"The model {arguments.model} takes a tree alone. Leave out DATA.")
-    return Inputs(_tree(arguments), None, {"Tree": arguments.tree})
+    keywords: dict[str, Any] = field(default_factory=dict)
+    """Those for the model that were read from files."""
 
 
 def discrete_traits(arguments: Namespace) -> Inputs:
     """Read a tree and one discrete character, or several if the user says so."""
-    tree, data = _tree(arguments), read_characters(**_data_file(arguments, without="decimal"))
+    tree, data = tree_in(arguments), characters_in(arguments)
     if len(data) > 1 and not {"columns", "all_columns"} & vars(arguments).keys():
         raise DataError(
             f"{arguments.data} holds {len(data):,} characters: {list_some(data.names)}. Choose one "
             "with --columns NAME, or let them all share their rates with --all-columns."
         )
-    if renames := getattr(arguments, "rename_states", None):
-        data = data.rename_states({old: ",".join(new) for old, new in renames})
-    return _matched(arguments, tree, data[0] if len(data) == 1 else data)
+    return matched(arguments, tree, data)
 
 
 def continuous_traits(arguments: Namespace) -> Inputs:
     """Read a tree and a table of measurements."""
-    tree, data = _tree(arguments), read_traits(**_data_file(arguments, without="states"))
-    return _matched(arguments, tree, data)
+    tree, data = tree_in(arguments), read_traits(**_data_file(arguments, without="states"))
+    return matched(arguments, tree, data)
 
 
-def _tree(arguments: Namespace) -> Tree:
+def tree_in(arguments: Namespace) -> Tree:
+    """Read TREE."""
     return read_tree(arguments.tree, **given(arguments, [*TREE_FILE, ENCODING]))
+
+
+def characters_in(arguments: Namespace) -> Characters:
+    """Read DATA as discrete characters."""
+    data = read_characters(**_data_file(arguments, without="decimal"))
+    if renames := getattr(arguments, "rename_states", None):
+        data = data.rename_states({old: ",".join(new) for old, new in renames})
+    return data
 
 
 def _data_file(arguments: Namespace, without: str) -> dict[str, Any]:
@@ -63,7 +65,8 @@ def _data_file(arguments: Namespace, without: str) -> dict[str, Any]:
     return {"path": arguments.data, **options}
 
 
-def _matched(arguments: Namespace, tree: Tree, data: Characters | pd.DataFrame) -> Inputs:
+def matched(arguments: Namespace, tree: Tree, data: Characters | pd.DataFrame) -> Inputs:
+    """Bring a tree and data onto the same taxa, and note what was left out."""
     unmatched: Any = getattr(arguments, "unmatched", "error")
     pairing, origin = pair_with_tree(tree, data), {"Tree": arguments.tree, "Data": arguments.data}
     if tips := pairing.tips_without_data:
@@ -71,4 +74,10 @@ def _matched(arguments: Namespace, tree: Tree, data: Characters | pd.DataFrame) 
         origin["Tips without data"] = f"{count(len(tips), 'tip')}, {fate}: {list_some(tips)}"
     if taxa := pairing.taxa_without_tip:
         origin["Rows without a tip"] = f"{count(len(taxa), 'row')}, left out: {list_some(taxa)}"
-    return Inputs(*match(tree, data, unmatched), origin)
+    tree, data = match(tree, data, unmatched)
+    # Only now, since a character may vary among the rows of a file but not among these tips.
+    if isinstance(data, Characters) and "drop_contradicting" in arguments:
+        names, data = data.names, data.drop_contradicting(arguments.drop_contradicting)
+        if dropped := sorted(set(names) - set(data.names), key=names.index):
+            origin["Characters left out"] = f"{len(dropped):,}: {list_some(dropped)}"
+    return Inputs(tree, data, origin)

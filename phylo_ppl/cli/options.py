@@ -3,11 +3,13 @@
 import ast
 import re
 from argparse import SUPPRESS, ArgumentTypeError, Namespace, _ActionsContainer
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import numpyro.distributions as dist
+
+from phylo_ppl.data.ascertainment import CODINGS
 
 _VALUE = r"""'[^']*'|"[^"]*"|\[[^\]]*\]|-?\w+(?:\.\d+)?|\.\.\."""
 _KEYWORD = re.compile(
@@ -48,6 +50,7 @@ def as_flags(message: str, options: Iterable[Option]) -> str:
         return flags[keyword] if value in ("", "True", "...") else f"{flags[keyword]} {value}"
 
     message = _CALL.sub(r"\1", message).replace("data.with_states([...])", "states=")
+    message = re.sub(r"data\.drop_contradicting\(('\w+')\)", r"drop_contradicting=\1", message)
     return _KEYWORD.sub(rewrite, message)
 
 
@@ -65,30 +68,41 @@ def labelled_list(text: str) -> tuple[str, list[str]]:
 
 
 def prior(text: str) -> tuple[str, dist.Distribution]:
-    """Read `SITE=Distribution(numbers)`. The text is parsed, never run."""
+    """Read `SITE=Distribution(numbers)`."""
     site, _, formula = text.partition("=")
     try:
-        match ast.parse(formula.strip(), mode="eval").body:
-            case ast.Call(ast.Name(name), positional, named):
-                family = getattr(dist, name, None)
-            case _:
-                raise SyntaxError("it is not a call")
-        if not (isinstance(family, type) and issubclass(family, dist.Distribution)):
-            raise ValueError(f"NumPyro has no distribution named {name}")
-        arguments = [_numbers(node) for node in positional]
-        keywords = {str(node.arg): _numbers(node.value) for node in named}
-        return site.strip(), family(*arguments, **keywords, validate_args=True)
-    except (SyntaxError, ValueError, TypeError) as error:
+        return site.strip(), distribution(formula, {})
+    except ValueError as error:
         raise ArgumentTypeError(
             f"cannot read {text!r} ({error}). Write it like 'rate=Exponential(10)'"
         ) from None
 
 
-def _numbers(node: ast.expr) -> np.ndarray:
+def distribution(formula: str, others: Mapping[str, Callable]) -> dist.Distribution:
+    """Read a call of NumPyro's distributions or of `others`. The text is parsed, never run."""
     try:
-        return np.asarray(ast.literal_eval(node), dtype=float)
+        match ast.parse(formula.strip(), mode="eval").body:
+            case ast.Call(ast.Name(name), positional, named):
+                arguments = [_numbers(node) for node in positional]
+                keywords = {str(node.arg): _numbers(node.value) for node in named}
+            case _:
+                raise ValueError("it is not a call")
+        if name in others:
+            return others[name](*arguments, **keywords)
+        family = getattr(dist, name, None)
+        if not (isinstance(family, type) and issubclass(family, dist.Distribution)):
+            raise ValueError(f"NumPyro has no distribution named {name}")
+        return family(*arguments, **keywords, validate_args=True)
+    except (SyntaxError, TypeError) as error:
+        raise ValueError(error) from None
+
+
+def _numbers(node: ast.expr) -> Any:
+    try:
+        numbers = np.asarray(ast.literal_eval(node), dtype=float)
     except ValueError:
         raise ValueError(f"{ast.unparse(node)} is not a number or a list of numbers") from None
+    return numbers if numbers.ndim else float(numbers)
 
 
 def _number_or_share(text: str) -> int | float:
@@ -138,6 +152,9 @@ MATCHING = (
     ),
     Option("rename_states", "such as 0=no 1=yes", type=labelled_list, nargs="+", metavar="OLD=NEW"),
     Option("all_columns", "fit all of a file's characters, with shared rates", action="store_true"),
+    Option(
+        "drop_contradicting", "leave out the characters that a coding excludes", choices=CODINGS
+    ),
 )
 PRIOR = Option(
     "prior",

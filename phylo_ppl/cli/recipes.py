@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from phylo_ppl import models
+from phylo_ppl.cli import matrices
 from phylo_ppl.cli.diversification import (
     CUTOFF_AGE,
     INTERVALS,
@@ -20,7 +21,6 @@ from phylo_ppl.distributions.trait_families import FAMILIES
 from phylo_ppl.inference.problem import ModelFunction
 from phylo_ppl.models.correlated import DEPENDENCES
 from phylo_ppl.models.thresholds import LIABILITIES
-from phylo_ppl.report import Section
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,7 @@ class Recipe:
     options : sequence of Option
         Models that have a keyword in common share one `Option`.
     read : callable
-        `discrete_traits`, `continuous_traits` or `tree_alone`.
-    sections : sequence of callable
-        The model's own tables and figures; see `phylo_ppl.report`.
+        Reads the files of a command, as `discrete_traits` and `continuous_traits` do.
     takes_inputs : bool
         Whether `build` is given the tree and the data first.
     """
@@ -47,13 +45,16 @@ class Recipe:
     build: Callable[..., ModelFunction]
     options: Sequence[Option] = ()
     read: Callable[[Namespace], Inputs] = discrete_traits
-    sections: Sequence[Section] = ()
     takes_inputs: bool = False
 
 
 STRUCTURE = Option("structure", "which rates are free", choices=STRUCTURES)
-ROOT = Option("root", "the root's state", choices=["flat", "stationary", "fitzjohn", "estimated"])
-CLASSES = Option("classes", "the number of hidden classes", type=int, metavar="N")
+ROOT = Option(
+    "root",
+    "the root's state; a matrix takes stationary, directional or either",
+    choices=["flat", "stationary", "fitzjohn", "estimated", "directional", "either"],
+)
+CLASSES = Option("classes", "hidden, or of rates among characters", type=int, metavar="N")
 SWITCHING = Option("switching", "between neighbouring classes, or all", choices=["ladder", "all"])
 FORM = Option("form", "of corHMM's model", choices=["current", "2013"])
 DEPENDENCE = Option("dependence", "of the two traits on each other", choices=DEPENDENCES)
@@ -159,6 +160,18 @@ RECIPES = {
         options=[FORMULA, RESIDUALS, ERROR],
         read=continuous_traits,
         takes_inputs=True,
+    ),
+    "matrix": Recipe(
+        "the branch lengths of a topology, from morphology or DNA",
+        matrices.character_matrix,
+        options=[matrices.BRANCH_LENGTHS, *matrices.SUBSTITUTION, CLASSES, ROOT],
+        read=matrices.whole_matrix,
+    ),
+    "dating": Recipe(
+        "the ages of a rooted topology, from a matrix with calibrations or fossils",
+        matrices.dating,
+        options=[*matrices.DATING, SAMPLING_FRACTION, *matrices.SUBSTITUTION, CLASSES, ROOT],
+        read=matrices.matrix_with_fossils,
     ),
 }
 

@@ -1,7 +1,7 @@
 """A file of many trees as the input of a command."""
 
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from phylo_ppl.analyses.clades import reference_for
@@ -10,7 +10,11 @@ from phylo_ppl.cli.options import ENCODING, THINNING, TREE_FILE, given
 from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.errors import count
 from phylo_ppl.inference.many import tree_sample
-from phylo_ppl.io import read_tree, read_trees
+from phylo_ppl.io import read_trees
+from phylo_ppl.io.files import errors_in
+
+# How MrBayes, BEAST and RevBayes name the tree that a chain starts from.
+_FIRST_GENERATIONS = ("gen.0", "gen.1", "rep.1", "STATE_0", "0")
 
 
 def read_sample(arguments: Namespace) -> list[Tree] | None:
@@ -22,7 +26,14 @@ def read_sample(arguments: Namespace) -> list[Tree] | None:
         return None
     trees = read_trees(arguments.tree, **thinning, **given(arguments, [*TREE_FILE, ENCODING]))
     # MrBayes writes its consensus twice.
-    return None if all(tree == trees[0] for tree in trees) and not thinning else tree_sample(trees)
+    if all(tree == trees[0] for tree in trees) and not thinning:
+        return None
+    if "burnin" not in thinning and trees[0].name in _FIRST_GENERATIONS:
+        raise DataError(
+            f"{arguments.tree} begins where its chain began, with the tree {trees[0].name!r}. Skip "
+            "the trees before it converged, as with --burnin 0.25, or keep all with --burnin 0."
+        )
+    return tree_sample(trees)
 
 
 def with_one_tree(arguments: Namespace, sample: list[Tree] | None) -> Namespace:
@@ -40,12 +51,21 @@ def read_inputs(
             raise DataError("--reference is for a sample of trees, and here there is only one.")
         return inputs
     tips = inputs.tree.tip_names
-    trees, own = [tree.prune(keep=tips) for tree in sample], None
-    if "reference" in arguments:
-        repairs = given(arguments, [*TREE_FILE, ENCODING])
-        own = reference_for(sample, read_tree(arguments.reference, **repairs)).prune(keep=tips)
+    trees = [tree.prune(keep=tips) for tree in sample]
+    own = _reference(arguments, tips) if "reference" in arguments else None
     origin = inputs.origin | {
         "Tree": f"{count(len(trees), 'tree')} from {arguments.tree}",
         "Reference tree": getattr(arguments, "reference", "That of maximum clade credibility"),
     }
     return replace(inputs, tree=reference_for(trees, own), trees=trees, origin=origin)
+
+
+def _reference(arguments: Namespace, tips: Sequence[str]) -> Tree:
+    first, *others = read_trees(arguments.reference, **given(arguments, [*TREE_FILE, ENCODING]))
+    with errors_in(arguments.reference):
+        if any(other != first for other in others):
+            raise DataError(
+                f"--reference takes one tree, and this file holds {len(others) + 1:,}. Leave it "
+                "out to use the sample's tree of maximum clade credibility."
+            )
+        return first.prune(keep=tips)

@@ -59,7 +59,7 @@ _CLOCK_RATE = Default(
 )
 _SPREAD = Default(lambda *_: Exponential(2.0), "Exponential(mean = 0.5)")
 _SHIFT_RATE = Default(lambda *_: dist.LogNormal(0.0, 1.0), "LogNormal(median = 1, sd = 1)")
-_CLOCKS: dict[str, dict[str, Default]] = {
+CLOCKS: dict[str, dict[str, Default]] = {
     "strict": {},
     "uncorrelated": {"branch_sd": _SPREAD},
     "autocorrelated": {"drift_sd": _SPREAD},
@@ -154,7 +154,7 @@ def dating(
       age of apes ~ Uniform(low=16, high=25)
       diversification ~ LogNormal(median = ln(tips) / root age, sd = ln 5)
     """
-    check_choice("clock", clock, list(_CLOCKS))
+    check_choice("clock", clock, list(CLOCKS))
     check_choice("tree_prior", tree_prior, ("birth_death", "yule"))
     check_choice("sampling", sampling, SAMPLINGS)
     if not isinstance(sampling_fraction, Real):
@@ -199,7 +199,7 @@ def dating(
         sampling_fraction=sampling_fraction,
         sampling=sampling,
     )
-    defaults = rates | {"clock_rate": _CLOCK_RATE} | _CLOCKS[clock] | process.defaults
+    defaults = rates | {"clock_rate": _CLOCK_RATE} | CLOCKS[clock] | process.defaults
     return DatingModel(title, body, defaults, dict(priors or {}), limits=limits)
 
 

@@ -9,7 +9,7 @@ from phylo_ppl.analyses import (
     rate_structures,
     warning_signs,
 )
-from phylo_ppl.distributions import PhyloCTMC, RateAssignments
+from phylo_ppl.distributions import PhyloCTMC, PhyloMatrix, RateAssignments
 from phylo_ppl.report.blocks import Block, Caution, Heading, Table, Text
 from phylo_ppl.report.run import Run
 
@@ -44,10 +44,12 @@ def structures(run: Run) -> Iterator[Block]:
 def adequacy(run: Run) -> Iterator[Block]:
     """Warning signs, and posterior predictive checks."""
     yield Heading("Does the model suit the data?")
-    signs = warning_signs(run.model, run.idata, progress_bar=run.progress_bar)
-    yield from map(Caution, signs)
-    if not signs:
-        yield Text("The root is in no rare state, and the ancestors are not far from parsimony's.")
+    # In a matrix, some characters are meant to be fast, and so to be far from parsimony.
+    if not run.distributions(PhyloMatrix):
+        signs = warning_signs(run.model, run.idata, progress_bar=run.progress_bar)
+        yield from map(Caution, signs)
+        if not signs:
+            yield Text("The root is in no rare state, and the ancestors are near parsimony's.")
     if any(chain.root_rule == "fitzjohn" for chain in run.distributions(PhyloCTMC)):
         yield Text("FitzJohn's root depends on the data, so no data can be simulated to check it.")
         return

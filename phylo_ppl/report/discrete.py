@@ -1,21 +1,25 @@
 """The sections for a model with a `PhyloCTMC` site: rates, ancestral states and maps."""
 
+import math
 from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import islice, product
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
 from phylo_ppl import plots
 from phylo_ppl.data.errors import list_some
+from phylo_ppl.distributions import PhyloMatrix
 from phylo_ppl.inference.fits import summarize
 from phylo_ppl.maps import StochasticMaps, write_annotated_tree, write_map_summary, write_simmap
 from phylo_ppl.report.blocks import Block, File, Heading, Picture, Table, Text
 from phylo_ppl.report.run import Run
 
 _MOST_CHARACTERS = 4
+_LONGEST_MATRIX = 100
 _MOST_MAPS_AS_TREES = 100
 
 
@@ -27,6 +31,21 @@ def several_sites(run: Run) -> Iterator[Block]:
             f"The model has several traits on the tree: {list_some(run.chain_sites)}. For the "
             "results of each, call ancestral_states or stochastic_maps on fit.nc with site=."
         )
+
+
+def is_long_matrix(run: Run) -> bool:
+    """Say whether the model's one chain is a matrix of too many characters to follow each."""
+    shape = np.shape(run.trace[run.chain_sites[0]]["value"])
+    return bool(run.distributions(PhyloMatrix)) and math.prod(shape[:-2]) > _LONGEST_MATRIX
+
+
+def long_matrix(run: Run) -> Iterator[Block]:
+    """Say why such a matrix has no ancestors and maps."""
+    yield Heading("Ancestral states")
+    yield Text(
+        f"The matrix has over {_LONGEST_MATRIX} characters. For their histories and for checks, "
+        "call ancestral_states, stochastic_maps or posterior_predictive on fit.nc."
+    )
 
 
 def rates(run: Run) -> Iterator[Block]:
@@ -54,12 +73,12 @@ def ancestors(run: Run) -> Iterator[Block]:
         )
     for suffix, chosen, about in shown_characters(run.states):
         states = run.states.sel(chosen)
-        lacking = " A clade that no tree has gets equal shares." * bool(states.isnull().any())
+        lacking = " A clade that no tree has gets no pie." * bool(states.isnull().any())
         root = {"state": states["state"].values, "probability": states.values[run.tree.root]}
         yield Table(f"root_state{suffix}", pd.DataFrame(root), f"{about}The state of the root.")
         yield Picture(
             f"ancestral_states{suffix}",
-            plots.plot_pies(run.tree, states.fillna(1 / states.sizes["state"]), **run.tree_options),
+            plots.plot_pies(run.tree, states, **run.tree_options),
             f"{about}The probability of each state at the nodes. A tip without data has a "
             f"posterior like any ancestor.{lacking}",
         )

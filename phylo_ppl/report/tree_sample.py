@@ -21,9 +21,9 @@ from phylo_ppl.inference.fits import summarize
 from phylo_ppl.inference.problem import ModelFunction
 from phylo_ppl.maps import write_annotated_tree
 from phylo_ppl.models.regression import PGLS
-from phylo_ppl.report import checks, continuous, discrete, overview
+from phylo_ppl.report import checks, continuous, discrete, diversification, overview
 from phylo_ppl.report.blocks import Block, Caution, Facts, File, Heading, Picture, Table, Text
-from phylo_ppl.report.run import Run
+from phylo_ppl.report.run import Run, Section
 from phylo_ppl.report.traces import MOST_PANELS, draw_by_tree
 
 _LEAST_LISTED = 0.5
@@ -65,9 +65,11 @@ def sections(run: SampleRun) -> tuple[Callable[[SampleRun], Iterable[Block]], ..
     """Return the sections that suit a model."""
     common = overview.inputs, _trees, overview.model_and_priors, _diagnostics, _estimates
     own: tuple = (discrete.several_sites, _continuous)
-    if len(run.chain_sites) == 1:
-        own = discrete.rates, _ancestors, _changes, _adequacy
-    return *common, *own
+    if len(run.chain_sites) == 1 and discrete.is_long_matrix(run):
+        own = discrete.rates, discrete.long_matrix
+    elif len(run.chain_sites) == 1:
+        own = discrete.rates, _ancestors, _changes, partial(_on_first_tree, checks.adequacy)
+    return *common, partial(_on_first_tree, diversification.trait_effect), *own
 
 
 def _trees(run: SampleRun) -> Iterator[Block]:
@@ -224,10 +226,10 @@ def _changes_of_character(found: xr.Dataset, suffix: str, about: str) -> Iterato
     )
 
 
-def _adequacy(run: SampleRun) -> Iterator[Block]:
+def _on_first_tree(section: Section, run: SampleRun) -> Iterator[Block]:
     label, tree = run.fits.labels[0], run.fits.trees[0]
     one = Run(run.model, run.fits[label], tree, run.data, 0, run.progress_bar, {})
-    blocks = checks.adequacy(one)
-    yield next(blocks)
-    yield Text(f"These checks are of tree {label} alone.")
-    yield from blocks
+    for block in section(one):
+        yield block
+        if isinstance(block, Heading):
+            yield Text(f"This is for tree {label} alone.")

@@ -47,6 +47,7 @@ FOR_DISCRETE_TRAITS: tuple[Section, ...] = (
     discrete.histories,
     checks.adequacy,
 )
+FOR_LONG_MATRICES: tuple[Section, ...] = discrete.rates, clocks.clock, discrete.long_matrix
 
 
 class WrittenReport(NamedTuple):
@@ -115,8 +116,7 @@ def write_report(
     else:
         tree, data = inputs_of(idata)
         run = Run(model, idata, tree, data, *settings)
-        for_traits = FOR_DISCRETE_TRAITS if len(run.chain_sites) == 1 else (continuous.results,)
-        own = *FOR_EVERY_MODEL, *for_traits
+        own = *FOR_EVERY_MODEL, *_for_traits(run)
     with staging(folder, overwrite) as stage:
         page = Page(stage)
         if "interrupted" in idata.attrs:
@@ -136,6 +136,12 @@ def write_report(
         title = title or "Results of " + str(idata.attrs["model"]).splitlines()[0]
         write_text(stage / PAGE, page.render(title=title, verdict=verdict, made=idata.attrs))
     return WrittenReport(Path(folder).expanduser() / PAGE, verdict, page.cautions)
+
+
+def _for_traits(run: Run) -> tuple[Section, ...]:
+    if len(run.chain_sites) != 1:
+        return (continuous.results,)
+    return FOR_LONG_MATRICES if discrete.is_long_matrix(run) else FOR_DISCRETE_TRAITS
 
 
 def _fit_file(idata: xr.DataTree | Fits, run: Run) -> Iterable[Block]:

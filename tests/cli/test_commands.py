@@ -173,17 +173,41 @@ def test_a_file_of_trees_is_summarised_by_clade(files, results, tmp_path, capsys
     inputs = [str(tmp_path / "trees.nwk"), files[1], "--burnin", "1"]
     assert main(["check", inputs[0], *inputs[2:]]) == 0
     assert "A sample of 4 trees" in capsys.readouterr().out
-    output = ["--out", str(tmp_path), "--num-maps", "20"]
+    (tmp_path / "reference.nwk").write_text(other.replace("(E:2,F:2):1", "E:3"))
+    output = ["--out", str(tmp_path), "--num-maps", "20", "--reference"]
+    assert main(["fit", *inputs, *READ, *MODEL, *output, inputs[0]]) == 1
+    assert "takes one tree, and this file holds 5" in capsys.readouterr().err
+    output.append(str(tmp_path / "reference.nwk"))
     assert main(["fit", *inputs, *READ, *MODEL, *QUICK, *output]) == 0
     assert "trees (0, 1" in capsys.readouterr().out
     fits = pp.load(tmp_path / "fit.nc")
     assert [tree.num_tips for tree in fits.trees] == [5] * 4
     states = pd.read_csv(tmp_path / "tables/ancestral_states.csv")
-    assert states["support"].value_counts().to_dict() == {1.0: 14, 0.75: 4}
-    assert pp.read_tree(tmp_path / "trees/reference.nex") == fits.trees[0]
+    assert states["support"].value_counts().to_dict() == {1.0: 14, 0.25: 4}
+    assert pp.read_tree(tmp_path / "trees/reference.nex") == fits.trees[2]
     page = BeautifulSoup((tmp_path / "report.html").read_text(encoding="utf-8"), "html.parser")
     assert "could not be made" not in page.text
     assert (tmp_path / "tables/changes_by_clade.csv").exists()
+
+
+def test_a_chain_from_its_start_needs_a_burnin(tmp_path, capsys):
+    trees = "".join(f"tree gen.{n} = ((A:1,B:1):{n + 1},C:{n + 2});" for n in range(3))
+    (path := tmp_path / "run.t").write_text(f"#NEXUS\nbegin trees; {trees} end;")
+    assert main(["check", str(path)]) == 1
+    assert "--burnin 0.25" in capsys.readouterr().out
+    assert main(["check", str(path), "--burnin", "0"]) == 0
+
+
+@pytest.mark.slow
+def test_a_scheduler_gives_the_same_draws(files, results, tmp_path, capsys):
+    from distributed import LocalCluster
+
+    command = ["fit", *files, *READ, *MODEL, *QUICK, "--out", str(tmp_path), "--scheduler"]
+    with LocalCluster(host="127.0.0.1", dashboard_address=None, n_workers=1) as cluster:
+        assert main([*command, cluster.scheduler_address]) == 0
+        assert cluster.scheduler.n_tasks > 0
+    remote, local = (pp.load(folder / "fit.nc").posterior["rate"] for folder in (tmp_path, results))
+    np.testing.assert_array_equal(remote, local)
 
 
 def test_the_draws_survive_a_report_that_fails(files, results, tmp_path, monkeypatch, capsys):

@@ -109,6 +109,8 @@ ARGUMENTS = {
     "pagel": "tree.nex traits.csv --columns diet habitat",
     "correlated-brownian": "tree.nex traits.csv --columns mass range",
     "pgls": "tree.nex traits.csv --formula 'log(range) ~ mass'",
+    "matrix": "tree.nex traits.csv --columns diet habitat",
+    "dating": "tree.nex traits.csv --columns diet habitat --calibrations 'root=Uniform(9, 11)'",
 }
 """By model, or else by how it reads its data. The others get the tree alone."""
 

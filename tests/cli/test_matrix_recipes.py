@@ -1,0 +1,45 @@
+"""From the options to the model. The examples run these recipes to the end."""
+
+import pytest
+
+from phylo_ppl.cli import commands, main
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Return the exit status of a command. Its model and inputs are left in `run.found`."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tree.nwk").write_text("(((A:2)Old:1,B:3):1,(C:2,Dead:1):2);")
+    (tmp_path / "data.csv").write_text("taxon,x,y\nA,0,1\nB,1,1\nC,1,1\nDead,0,1\n")
+    (tmp_path / "ages.csv").write_text("taxon,min_age,max_age\nOld,1,3\nDead,1,2\nOdd,1,2\n")
+
+    def run(*options):
+        return main(["fit", "tree.nwk", "data.csv", "--out", "out", "--model", *options])
+
+    def analyse(_, *found):
+        run.found = found
+        return 0
+
+    monkeypatch.setattr(commands, "_analyse", analyse)
+    return run
+
+
+def test_a_matrix_takes_the_options_of_its_substitution(run):
+    options = "--among-characters equal --branch-lengths scaled --drop-contradicting variable"
+    assert run("matrix", *options.split()) == 0
+    model, inputs = run.found
+    assert "substitution(among_characters=None), branch_lengths='scaled'" in model.title
+    assert (inputs.data.names, inputs.origin["Characters left out"]) == (("x",), "1: 'y'")
+
+
+def test_dating_reads_calibrations_and_fossils(run, capsys):
+    ages = ["--calibrations", "root=soft_bounds(5, 9)", "A, B=4", "--fossils", "ages.csv"]
+    assert run("dating", *ages, "--unmatched", "missing", "--clock", "strict", "--dna", "jc") == 0
+    model, inputs = run.found
+    limits = [(one.tips, one.lowest) for one in model.limits.all]
+    assert limits == [((), 0), (("A", "B"), 4), (("Old",), 1), (("Dead",), 1)]
+    assert model.limits.ancestors == ("Old",)
+    assert "clock='strict', substitution=substitution(dna='jc')" in model.title
+    assert inputs.origin["Fossils without a tip"] == "1, left out: 'Odd'"
+    assert run("dating") == 1
+    assert "needs --calibrations or --fossils" in capsys.readouterr().err
