@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from numpyro.distributions.transforms import AffineTransform
 
 from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.arrays import Array, is_traced, on_common_backend
@@ -161,14 +162,32 @@ def _one_trait(
         if family.parameter == "alpha":
             numpyro.deterministic("half_life", math.log(2) / value)
         if clades:
+            regimes = clade_regimes(tree, clades)
+            if "optimum" not in (priors or {}):
+                units = _optimum_units(tree, regimes, len(clades), sigma2, value, scale.spread)
+                scale = scale._replace(guess=AffineTransform(root, units))
             optima = jnp.append(root, sample("optimum", scale, clade=list(clades)))
-            options["optimum"] = optima[clade_regimes(tree, clades)]
+            options["optimum"] = optima[regimes]
         numpyro.sample("trait", family.build(tree, sigma2, root, value, **options), obs=values)
 
     defaults = {"sigma2": SIGMA2, "root": LEVEL} | parameter_prior(family)
     defaults |= {"optimum": LEVEL} if clades else {}
     title = describe_call(name, trait=trait, clades=list(clades or ()) or None, error=error)
     return TraitModel(title, body, defaults, dict(priors or {}), target_accept_prob=caution(family))
+
+
+def _optimum_units(
+    tree: Tree, regimes: Array, count: int, sigma2: Array, alpha: Array, spread: Array
+) -> Array:
+    """Return how far each clade's optimum must move to shift its tips by about `spread`.
+
+    The data fix the shift. In the optimum's own units that is a narrow ridge, curved in `alpha`.
+    """
+    is_own = regimes[:-1] == np.arange(1, count + 1)[:, None]
+    time = jnp.where(is_own, tree.ages[tree.parent[:-1]], 0.0).max(1)
+    variance = sigma2 * tree.height / (1 + 2 * alpha * tree.height)
+    # A shift that is lost in the noise leaves the optimum to its prior.
+    return spread / jnp.sqrt(jnp.expm1(-alpha * time) ** 2 + variance / (10 * spread) ** 2)
 
 
 def _values(tree: Tree, data: Any, trait: str | None, error: str | float | None) -> Array:
