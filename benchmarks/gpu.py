@@ -1,26 +1,27 @@
-"""Time a GPU beside the CPU of the same machine: gradients, and whole fits.
+"""Time gradients and whole fits on one device, to set a GPU beside a CPU.
 
-    uv run --with "jax[cuda13]" python benchmarks/gpu.py [gradients | FIT ...]
+    uv run --with "jax[cuda13]" python benchmarks/gpu.py gpu [PART ...]
 
 All times are wall times. The inputs are simulated from a seed.
 """
 
-import sys
+import argparse
 import time
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import jax
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 from harness import measure
 
 import phylo_ppl as pp
-from phylo_ppl.devices import on_device
+from phylo_ppl.devices import on_cpu, on_device
+from phylo_ppl.inference.lockstep import COMPILER_OPTIONS
 
-DEVICES = ("cpu", "gpu")
 
-
+@on_cpu
 def random_tree(num_tips, seed=1, age=1.0):
     return pp.simulate_tree(np.log(num_tips) / age, num_tips=num_tips, age=age, seed=seed)
 
@@ -67,13 +68,13 @@ GRADIENTS = {
 }
 
 
-def compiled_gradient(case, device, compiler_options=None):
+def compiled_gradient(device, case):
     """Return a call that gives the values and gradients of a case's batch."""
     log_prob, *arguments = case()
     with on_device(device):
         arguments = jax.device_put(arguments)
         gradient = jax.jit(jax.vmap(jax.value_and_grad(log_prob), (0, None)))
-        return partial(gradient.lower(*arguments).compile(compiler_options), *arguments)
+        return partial(gradient.lower(*arguments).compile(COMPILER_OPTIONS), *arguments)
 
 
 def wall_seconds(call):
@@ -84,59 +85,57 @@ def wall_seconds(call):
     return np.median(times)
 
 
-def difference(found, expected):
-    """Return the largest relative difference between two results' parts."""
-    pairs = zip(*jax.device_get((found, expected)), strict=True)
-    return max(np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs)
+def gradients(options):
+    with ThreadPoolExecutor(3) as pool:
+        calls = list(pool.map(partial(compiled_gradient, options.device), GRADIENTS.values()))
+    print("| Case | ms | Log-likelihood | Norm of the gradient |\n" + "|---" * 4 + "|")
+    for name, call in zip(GRADIENTS, calls, strict=True):
+        (values, slopes), seconds = jax.device_get(call()), wall_seconds(call)
+        sums = f"{values.sum():.12g} | {np.linalg.norm(slopes):.10g}"
+        print(f"| {name} | {seconds * 1e3:.3g} | {sums} |", flush=True)
 
 
-def gradients():
-    with ThreadPoolExecutor() as pool:
-        calls = {
-            name: [pool.submit(compiled_gradient, case, device) for device in DEVICES]
-            for name, case in GRADIENTS.items()
-        }
-    print(
-        "| Likelihood and gradient | CPU, ms | GPU, ms | Ratio | Difference |\n" + "|---" * 5 + "|"
-    )
-    for name, futures in calls.items():
-        on_cpu, on_gpu = (future.result() for future in futures)
-        error, cpu, gpu = difference(on_gpu(), on_cpu()), wall_seconds(on_cpu), wall_seconds(on_gpu)
-        print(f"| {name} | {cpu * 1e3:.3g} | {gpu * 1e3:.3g} | {cpu / gpu:.2g}x | {error:.0e} |")
-
-
+@on_cpu
 def trait(tree, rates):
     tips = pp.PhyloCTMC(tree, rates).sample(jax.random.key(1))
     return pp.Characters.from_tips(tree, tips, states=[f"s{n}" for n in range(len(rates))])
 
 
-def many_trees(num_trees=500):
+def many_trees(options):
     tree, rng = random_tree(1000), np.random.default_rng(1)
-    lengths = tree.branch_lengths * rng.lognormal(0, 0.2, (num_trees, tree.num_nodes))
+    lengths = tree.branch_lengths * rng.lognormal(0, 0.2, (options.trees, tree.num_nodes))
     data, trees = trait(tree, 0.3 * np.ones((4, 4))), map(tree.with_branch_lengths, lengths)
-    return partial(pp.fit_trees, pp.models.mk("symmetric"), list(trees), data, num_samples=200)
+    timed_fit(options, pp.fit_trees, pp.models.mk("symmetric"), list(trees), data)
 
 
-def many_states():
+def many_states(options):
+    def steps(up, down):
+        return up * np.eye(32, k=1) + down * np.eye(32, k=-1)
+
+    def model(tree, counts):
+        up, down = numpyro.sample("rate", dist.LogNormal(0, 2).expand([2]))
+        numpyro.sample("count", pp.PhyloCTMC(tree, steps(up, down)), obs=counts.tips(tree))
+
     tree = random_tree(4000)
-    data = trait(tree, 0.5 * (np.eye(32, k=1) + np.eye(32, k=-1)))
-    return partial(pp.fit, pp.models.mk("ordered"), tree, data, num_warmup=150, num_samples=150)
+    data = trait(tree, steps(2.0, 1.0))
+    timed_fit(options, pp.fit, model, tree, data, num_warmup=200, num_samples=200)
 
 
-FITS = {"many_trees": many_trees, "many_states": many_states}
-
-
-def whole_fit(name):
-    with on_device("cpu"):
-        fit = partial(FITS[name](), seed=1, log_likelihood=False, progress_bar=False)
-    for device in reversed(DEVICES):
-        with warnings.catch_warnings(action="ignore", category=pp.ConvergenceWarning):
-            cost = measure(lambda device=device: [fit(device=device)])
-        fits = cost.result[0] if isinstance(cost.result[0], pp.Fits) else cost.result
-        lp = np.mean([one["sample_stats"]["lp"].mean() for one in fits])
-        print(f"{name}, {device}: {cost.wall:.0f} s, {cost.cpu:.0f} CPU s, mean lp {lp:.2f}")
+def timed_fit(options, fit, *arguments, **sizes):
+    keywords = {"seed": 1, "log_likelihood": False, "device": options.device, **sizes}
+    cost = measure(lambda: [fit(*arguments, progress_bar=False, **keywords)])
+    first = cost.result[0][0] if fit is pp.fit_trees else cost.result[0]
+    rates = first["posterior"]["rate"].mean(["chain", "draw"]).values.round(3)
+    print(f"{cost.wall:.0f} s, {cost.cpu:.0f} CPU s; mean rates {rates}", flush=True)
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["gradients", *FITS]:
-        gradients() if part == "gradients" else whole_fit(part)
+    parts = {part.__name__: part for part in (gradients, many_trees, many_states)}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("device", choices=["cpu", "gpu"])
+    parser.add_argument("parts", nargs="*", choices=list(parts))
+    parser.add_argument("--trees", type=int, default=500)
+    options = parser.parse_args()
+    for name in options.parts or parts:
+        print(name)
+        parts[name](options)

@@ -12,10 +12,12 @@ from phylo_ppl.analyses.posterior import ChainPosterior
 from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.errors import check_probability
 from phylo_ppl.data.labelling import Hidden, fold_states, node_coords, shown_space
+from phylo_ppl.devices import on_cpu
 from phylo_ppl.distributions import PhyloCTMC
 from phylo_ppl.inference.problem import ModelFunction, Trace, chain_of
 
 
+@on_cpu
 def ancestral_states(
     model: ModelFunction,
     idata: Draws,

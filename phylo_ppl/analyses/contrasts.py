@@ -11,6 +11,7 @@ from phylo_ppl.analyses.regression import coefficient_table
 from phylo_ppl.data import DataError, Tree, match
 from phylo_ppl.data.errors import as_tuple, count, excerpt
 from phylo_ppl.data.traits import column_named, require_independent, tip_values
+from phylo_ppl.devices import on_cpu
 from phylo_ppl.distributions import BrownianMotion
 from phylo_ppl.distributions.normal import require_distinct_tips
 from phylo_ppl.kernels import diffusion, gaussian
@@ -57,6 +58,7 @@ class Contrasts:
         return coefficient_table(terms, inverse @ triangle[:-1, -1], errors, freedom)
 
 
+@on_cpu
 def independent_contrasts(tree: Tree, traits: pd.DataFrame | pd.Series) -> Contrasts:
     """Return the independent contrasts (Felsenstein 1985) of one trait or several.
 

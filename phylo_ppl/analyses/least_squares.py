@@ -10,6 +10,7 @@ import numpy as np
 
 from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.arrays import Array
+from phylo_ppl.devices import on_cpu
 from phylo_ppl.distributions.normal import require_distinct_tips
 from phylo_ppl.distributions.trait_families import Family
 from phylo_ppl.kernels import diffusion
@@ -39,6 +40,7 @@ def _cross_products(process: Diffusion, columns: Array) -> tuple[Array, Array]:
     return contrasts @ contrasts.T, log_determinants[0]
 
 
+@on_cpu
 def least_squares(
     tree: Tree,
     design: np.ndarray,

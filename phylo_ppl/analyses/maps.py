@@ -14,6 +14,7 @@ from phylo_ppl.data.arrays import Array
 from phylo_ppl.data.clades import Clade, clade_branches
 from phylo_ppl.data.errors import check_count
 from phylo_ppl.data.labelling import Hidden, fold_states, shown_space
+from phylo_ppl.devices import on_cpu
 from phylo_ppl.distributions import PhyloCTMC
 from phylo_ppl.inference.problem import ModelFunction
 from phylo_ppl.inference.seeds import chosen_seed
@@ -24,6 +25,7 @@ from phylo_ppl.kernels.sse import SSEProcess
 from phylo_ppl.maps import Events, StochasticMaps
 
 
+@on_cpu
 def stochastic_maps(
     model: ModelFunction,
     idata: Draws,
@@ -172,6 +174,7 @@ def _check_room(num_events: float) -> None:
         )
 
 
+@on_cpu
 def expected_changes(
     model: ModelFunction,
     idata: Draws,

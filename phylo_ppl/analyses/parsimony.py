@@ -13,6 +13,7 @@ from phylo_ppl.data.characters import check_characters
 from phylo_ppl.data.errors import check_choice, excerpt
 from phylo_ppl.data.labelling import node_coords
 from phylo_ppl.data.tree import check_tree
+from phylo_ppl.devices import on_cpu
 from phylo_ppl.kernels import sankoff
 
 type Costs = Literal["fitch", "wagner"] | ArrayLike | None
@@ -21,6 +22,7 @@ _ENTRIES_A_BLOCK = 2**20
 _MOST_AMBIGUITY_SETS = 256
 
 
+@on_cpu
 def parsimony_score(tree: Tree, data: Characters, *, costs: Costs = None) -> xr.DataArray:
     """Return the least total cost of changes, for each character if there are several.
 
@@ -48,6 +50,7 @@ def parsimony_score(tree: Tree, data: Characters, *, costs: Costs = None) -> xr.
     return _over_characters(data, at_root.min(-1), "score")
 
 
+@on_cpu
 def parsimony(
     tree: Tree,
     data: Characters,
@@ -105,6 +108,7 @@ def parsimony(
     )
 
 
+@on_cpu
 def no_common_mechanism(tree: Tree, data: Characters) -> xr.DataArray:
     """Return the log-likelihood of each character when it has its own length for every branch.
 

@@ -22,6 +22,7 @@ from phylo_ppl.analyses.uniformity import uniformity_p_values
 from phylo_ppl.data import Tree
 from phylo_ppl.data.errors import check_count
 from phylo_ppl.data.labelling import entry_name
+from phylo_ppl.devices import on_cpu
 from phylo_ppl.inference import chains, packing, sampling
 from phylo_ppl.inference.fitting import sampler_settings
 from phylo_ppl.inference.jobs import Client, check_client
@@ -41,6 +42,7 @@ _FIRST_SAMPLES = 100
 _MOST_ENTRIES = 8
 
 
+@on_cpu
 def sbc_ranks(
     model: ModelFunction,
     tree: Tree,

@@ -11,6 +11,7 @@ from phylo_ppl.data import DataError, Tree, match
 from phylo_ppl.data.arrays import Array
 from phylo_ppl.data.errors import check_count
 from phylo_ppl.data.traits import column_values, describe_column, require_variation
+from phylo_ppl.devices import on_cpu
 from phylo_ppl.distributions import BrownianMotion
 from phylo_ppl.distributions.normal import require_distinct_tips
 from phylo_ppl.distributions.trait_families import FAMILIES
@@ -23,6 +24,7 @@ _VALUES_A_BATCH = 2**18
 _FEWEST_TAXA = 4
 
 
+@on_cpu
 def phylogenetic_signal(
     tree: Tree,
     traits: pd.DataFrame | pd.Series,

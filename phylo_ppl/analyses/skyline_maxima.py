@@ -12,6 +12,7 @@ import pandas as pd
 
 from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.errors import check_count, count
+from phylo_ppl.devices import on_cpu
 from phylo_ppl.distributions import BirthDeath
 from phylo_ppl.inference.diagnostics import ConvergenceWarning
 from phylo_ppl.inference.parallel import Report, in_threads, progress
@@ -135,6 +136,7 @@ class SkylineTest:
         return f"{self.null}\n{self.alternative}\n{verdict}"
 
 
+@on_cpu
 def skyline_search(
     tree: Tree, shifts: int = 1, *, grid: int | Sequence[float] | None = None, **options: Any
 ) -> SkylineFit:
@@ -164,6 +166,7 @@ def skyline_search(
     return _checked(search.fits(search.law.branching(tree.branching_times))[-1])
 
 
+@on_cpu
 def skyline_test(
     tree: Tree,
     shifts: int = 1,
@@ -220,7 +223,7 @@ def _checked(fit: SkylineFit) -> SkylineFit:
             "search stopped. The data may not bound the rates of an interval: use fewer shifts, "
             "a coarser grid, or fit with priors.",
             ConvergenceWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
     return fit
 

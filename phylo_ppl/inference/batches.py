@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 from numpyro import handlers
 
+from phylo_ppl.devices import on_cpu
 from phylo_ppl.inference.compilation import Program, runs_models
 from phylo_ppl.inference.fingerprints import form_of
 from phylo_ppl.inference.parallel import Report, in_threads, progress
@@ -56,6 +57,7 @@ def map_draws(
     def values_at(indices: Any) -> dict[str, np.ndarray]:
         return {name: value[indices] for name, value in values.items()}
 
+    @on_cpu
     def traced() -> Program:
         return Program(of_draw, values_at(np.int64(0)), 0, problem.arrays)
 
@@ -67,6 +69,7 @@ def map_draws(
     draw_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(program.outputs))
     size = int(np.clip(_BYTES_A_BATCH // draw_bytes, 1, _MOST_DRAWS_A_BATCH))
 
+    @on_cpu
     def run(first: int, report: Report) -> Any:
         count = min(size, num_draws - first)
         indices = np.minimum(first + np.arange(size), num_draws - 1)

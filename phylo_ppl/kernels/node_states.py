@@ -22,22 +22,28 @@ def _choose_by_logs(logs: Array, uniforms: Array) -> Array:
 
 @one_at_a_time
 def draw_node_states(
-    key: Array, parent: Array, transitions: Array, root: Array, log_inside: Array
+    key: Array, parent: Array, transitions: Array, root: Array, log_inside: Array | None
 ) -> Array:
     """Return states with axes (nodes, characters).
 
-    The arguments are those of `pruning`, and the result of `pruning.log_inside`. Zeros for
-    `log_inside` give a draw from the prior.
+    The arguments are those of `pruning`, and the result of `pruning.log_inside`. Without that, the
+    draw is from the prior.
     """
     num_states, num_characters = root.shape
     uniforms = jax.random.uniform(key, (len(parent), num_characters))
-    log_transitions = jnp.log(transitions)
+    # With data, the only states within reach may be far less likely than the others.
+    encode = (lambda same: same) if log_inside is None else jnp.log
+    encoded = encode(transitions)
+
+    def draw(weights: Array, node: Array | int) -> Array:
+        if log_inside is None:
+            return choose(weights, read(uniforms, node))
+        return _choose_by_logs(weights + read(log_inside, node), read(uniforms, node))
 
     def descend(node: Array, states: Array) -> Array:
         is_start = jnp.arange(num_states)[:, None, None] == read(states, read(parent, node))
-        rows = jnp.where(is_start, read(log_transitions, node)[..., None], 0.0).sum(0)
-        drawn = _choose_by_logs(rows + read(log_inside, node), read(uniforms, node))
-        return write(states, node, drawn)
+        rows = jnp.where(is_start, read(encoded, node)[..., None], 0.0).sum(0)
+        return write(states, node, draw(rows, node))
 
-    at_root = _choose_by_logs(jnp.log(root) + log_inside[-1], uniforms[-1])
+    at_root = draw(encode(root), len(parent) - 1)
     return walk_down(parent, descend, jnp.broadcast_to(at_root, uniforms.shape))

@@ -57,9 +57,9 @@ class Process:
             return _fitzjohn_log_likelihood(group)
         return pruning.log_likelihood(group.parent, group.transitions, group.tips, group.root)
 
-    def log_inside_without_data(self, group: "Group") -> Array:
-        """Return `pruning.log_inside` for tips that are all missing."""
-        return jnp.zeros((len(group.parent), *group.root.shape))
+    def log_inside_without_data(self, group: "Group") -> Array | None:
+        """Return `pruning.log_inside` for tips that are all missing; None if it is all zeros."""
+        return None
 
     def law_of_paths(self, group: "Group") -> Any:
         """Return what paths along branches depend on beside the rates, with characters last."""
@@ -230,7 +230,8 @@ def simulate(key: Array, process: Process, shape: tuple[int, ...]) -> Array:
         no_data = process.log_inside_without_data(group)
         group_key = jax.random.fold_in(key, group.position)
         states = draw_node_states(group_key, group.parent, group.transitions, group.root, no_data)
-        return states[: shape[-2]], (group.root * jnp.exp(no_data[-1])).sum(0) > 0
+        root = group.root if no_data is None else group.root * jnp.exp(no_data[-1])
+        return states[: shape[-2]], root.sum(0) > 0
 
     missing = jnp.ones(shape)
     states, has_root = map_groups(of_group, process, missing)

@@ -12,6 +12,7 @@ from numpyro.distributions import ImproperUniform
 from phylo_ppl.data import DataError, Tree
 from phylo_ppl.data.arrays import is_traced
 from phylo_ppl.data.errors import check_choice, check_count, count
+from phylo_ppl.devices import on_cpu
 from phylo_ppl.distributions.threshold import Threshold
 from phylo_ppl.inference import sampling
 from phylo_ppl.inference.batches import map_draws
@@ -91,6 +92,7 @@ class MarginalLikelihood:
         )
 
 
+@on_cpu
 def marginal_likelihood(
     model: ModelFunction,
     tree: Tree,
@@ -246,5 +248,5 @@ def _warn_if_unsure(
             f"This marginal likelihood is uncertain. {' '.join(problems)} Raise num_samples and "
             "num_warmup, and check that fit converges on this model.",
             ConvergenceWarning,
-            stacklevel=3,
+            stacklevel=4,
         )

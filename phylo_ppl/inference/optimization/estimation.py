@@ -7,6 +7,7 @@ import numpy as np
 
 from phylo_ppl.data import Tree
 from phylo_ppl.data.errors import check_count
+from phylo_ppl.devices import on_cpu
 from phylo_ppl.inference.diagnostics import ConvergenceWarning
 from phylo_ppl.inference.likelihood import SiteNames
 from phylo_ppl.inference.optimization.curvature import Curvature
@@ -17,6 +18,7 @@ from phylo_ppl.inference.problem import ModelFunction, Problem
 from phylo_ppl.inference.seeds import chosen_seed
 
 
+@on_cpu
 def maximum_likelihood(
     model: ModelFunction,
     tree: Tree,
@@ -90,6 +92,6 @@ def maximum_likelihood(
             f"{result.log_likelihood:.3f}; the next reached {np.sort(heights)[-2]:.3f}. A higher "
             "maximum may exist. Raise num_starts, or fit fewer parameters.",
             ConvergenceWarning,
-            stacklevel=2,
+            stacklevel=3,
         )
     return result

@@ -174,7 +174,6 @@ def simulate(key: Array, mixture: Mixture, block: Array, coding: str, scored: Ar
     rates, roots, weights = mixture.padded()
     size, parent = mixture.num_states, mixture.links[0]
     matrices = jax.vmap(jax.vmap(lambda one: transition_matrices(one, mixture.times)))(rates)
-    no_data = jnp.zeros((len(parent), size, 1))
 
     def character(arguments: tuple[Array, Array, Array]) -> Array:
         key, block, scored = arguments
@@ -182,7 +181,7 @@ def simulate(key: Array, mixture: Mixture, block: Array, coding: str, scored: Ar
         def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             class_key, state_key = jax.random.split(jax.random.fold_in(key, state[0]))
             own = block, jax.random.choice(class_key, rates.shape[1], p=jnp.array(weights)[block])
-            nodes = draw_node_states(state_key, parent, matrices[own], roots[own][:, None], no_data)
+            nodes = draw_node_states(state_key, parent, matrices[own], roots[own][:, None], None)
             tips = jax.nn.one_hot(nodes[: mixture.num_tips, 0], size)
             return state[0] + 1, tips, jnp.asarray(contradicts(coding, tips, scored))
 
