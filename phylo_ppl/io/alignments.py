@@ -5,12 +5,14 @@ import string
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain, product
+from itertools import product
+
+import numpy as np
 
 from phylo_ppl.data.errors import DataError, excerpt
 from phylo_ppl.io import matrix
 from phylo_ppl.io.alphabets import ALPHABETS, Alphabet
-from phylo_ppl.io.matrix import SYMBOL_CELLS, Row
+from phylo_ppl.io.matrix import Row, symbol_cells
 from phylo_ppl.io.matrix_columns import Matrix, discrete_columns, taxa_of
 
 PHYLIP_LAYOUTS = tuple(map("-".join, product(["relaxed", "strict"], ["interleaved", "sequential"])))
@@ -32,7 +34,7 @@ def read_fasta(text: str, datatype: str | None) -> Matrix:
         elif not rows:
             raise DataError("A FASTA file starts with '>' and a name.", number)
         elif not line.startswith(";"):
-            rows[-1].add(SYMBOL_CELLS.findall(line), number)
+            rows[-1].add(symbol_cells(line), number)
     lengths = Counter(len(row.cells) for row in rows)
     width = max(lengths, key=lambda length: (lengths[length], length))
     for row in rows:
@@ -96,7 +98,7 @@ def _read_phylip_rows(
             line = line.replace(name, "", 1)
             rows.append(row := Row(name.strip()))
         already = len(row.cells)
-        row.add(SYMBOL_CELLS.findall(line), number)
+        row.add(symbol_cells(line), number)
         if len(row.cells) > width:
             ran_on = already and "sequential" in layout
             raise row.wrong_length(already if ran_on else len(row.cells), width)
@@ -111,10 +113,11 @@ def _to_matrix(rows: list[Row], datatype: str | None) -> Matrix:
 
 
 def _alphabet(rows: list[Row], datatype: str | None) -> Alphabet:
-    counts = Counter("".join(chain.from_iterable(row.cells for row in rows)).upper())
+    text = "".join("".join(row.cells) for row in rows).upper().encode("ascii", "ignore")
+    counts = np.bincount(np.frombuffer(text, np.uint8), minlength=128).tolist()
 
     def total(symbols: str) -> int:
-        return sum(counts[symbol] for symbol in symbols)
+        return sum(counts[ord(symbol)] for symbol in symbols)
 
     digits, letters = total(string.digits), total(string.ascii_uppercase)
     if datatype == "standard" and letters and not digits:
@@ -126,7 +129,7 @@ def _alphabet(rows: list[Row], datatype: str | None) -> Alphabet:
     if digits >= letters:
         return ALPHABETS["standard"]
     if total("ACGTUN") >= _LEAST_SHARE_OF_BASES * letters:
-        return ALPHABETS["rna" if counts["U"] > counts["T"] else "dna"]
+        return ALPHABETS["rna" if total("U") > total("T") else "dna"]
     if total("EFILPQ"):
         return ALPHABETS["protein"]
     raise DataError(

@@ -55,12 +55,11 @@ def discrete_columns(
     rows: Sequence[Row], span: range, alphabet: Alphabet, labels: Mapping[int, Sequence[str]]
 ) -> list[Column]:
     """Read a span of characters that share an alphabet. `labels` names their states."""
-    texts = list(chain.from_iterable(row.cells[span.start : span.stop] for row in rows))
-    code = {text: index for index, text in enumerate(dict.fromkeys(texts))}
+    texts, codes = _numbered([row.cells[span.start : span.stop] for row in rows])
     cells = []
-    for text in code:
+    for code, text in enumerate(texts):
         if (cell := alphabet.read(text)) is None:
-            row, offset = divmod(texts.index(text), len(span))
+            row, offset = np.argwhere(codes == code)[0].tolist()
             raise DataError(
                 f"Character {span[offset] + 1} of {excerpt(rows[row].name)} is {excerpt(text)}, "
                 f"but the symbols of this {alphabet.datatype} matrix are "
@@ -69,8 +68,7 @@ def discrete_columns(
                 rows[row].line_of(span[offset]),
             )
         cells.append(cell)
-    codes = np.fromiter(map(code.__getitem__, texts), np.int32, len(texts)).reshape(len(rows), -1)
-    highest = np.array([max(cell.states, default=0) for cell in cells])[codes].max(axis=0)
+    highest = np.array([max(cell.states, default=0) for cell in cells]).take(codes).max(axis=0)
 
     shared_cells = tuple(cells)
     columns = []
@@ -78,6 +76,20 @@ def discrete_columns(
         states = _state_names(alphabet, labels.get(position, ()), top + 1)
         columns.append(Column(CharacterInfo("", states, alphabet.datatype), shared_cells, column))
     return columns
+
+
+def _numbered(rows: list[list[str]]) -> tuple[list[str], np.ndarray]:
+    """Return the distinct cells as they first appear, and each cell's position among them."""
+    joined, size = "".join(map("".join, rows)), len(rows) * len(rows[0])
+    if len(joined) == size and joined.isascii():  # one byte a cell, as in most large matrices
+        texts = sorted(filter(joined.__contains__, map(chr, range(128))), key=joined.index)
+        table = bytes.maketrans("".join(texts).encode(), bytes(range(len(texts))))
+        codes = np.frombuffer(joined.encode().translate(table), np.uint8).astype(np.int32)
+    else:
+        texts = list(dict.fromkeys(chain.from_iterable(rows)))
+        code = {text: index for index, text in enumerate(texts)}
+        codes = np.fromiter(map(code.__getitem__, chain.from_iterable(rows)), np.int32, size)
+    return texts, codes.reshape(len(rows), -1)
 
 
 def _state_names(alphabet: Alphabet, labels: Sequence[str], num_used: int) -> tuple[str, ...]:

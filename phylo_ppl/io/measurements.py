@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 
 from phylo_ppl.data.errors import DataError, excerpt
 from phylo_ppl.data.text_table import GAP_MARKS, MISSING_MARKS, TextColumn
@@ -31,8 +32,12 @@ _STARTS_AS_NUMBER = re.compile(rf"[<>~$(]?\s*{_SIGN}[.,]?[0-9]")
 
 def known_texts(column: TextColumn, missing: Collection[str]) -> list[str]:
     """Return the cells of a column that are not marked as missing."""
+    return list(_known(column, missing))
+
+
+def _known(column: TextColumn, missing: Collection[str]) -> Iterator[str]:
     marks = MISSING_MARKS | GAP_MARKS
-    return [text for text in column.texts if text.lower() not in marks and text not in missing]
+    return (text for text in column.texts if text.lower() not in marks and text not in missing)
 
 
 def _is_number(text: str) -> bool:
@@ -47,16 +52,17 @@ def is_numeric(column: TextColumn, missing: Collection[str]) -> bool:
 
 def is_measurement(column: TextColumn, missing: Collection[str]) -> bool:
     """Say whether a column holds numbers that cannot be the codes of states."""
-    numbers = list(filter(_is_number, texts := known_texts(column, missing)))
-    fractions = sum(_WHOLE_NUMBER.fullmatch(text) is None for text in numbers)
-    return 2 * len(numbers) > len(texts) and (
-        3 * fractions > len(numbers) or len(set(numbers)) > _MOST_INTEGER_STATES
+    uses = Counter(_known(column, missing))
+    numbers = Counter({text: count for text, count in uses.items() if _is_number(text)})
+    fractions = sum(count for text, count in numbers.items() if not _WHOLE_NUMBER.fullmatch(text))
+    return 2 * numbers.total() > uses.total() and (
+        3 * fractions > numbers.total() or len(numbers) > _MOST_INTEGER_STATES
     )
 
 
 def _evident_mark(column: TextColumn, missing: Collection[str]) -> str | None:
     """Return the decimal mark of the first number that can be read in one way only."""
-    for text in known_texts(column, missing):
+    for text in _known(column, missing):
         if "," in text or "." in text:
             fits = [mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(text)]
             if len(fits) == 1:
@@ -87,9 +93,8 @@ def find_decimal_marks(
 def parse_numbers(column: TextColumn, missing: Collection[str], decimal: str) -> list[float]:
     """Return a column's numbers, with NaN for those that are missing."""
     numbers = {}
-    for text in known_texts(column, missing):
-        readable = _NUMBER[decimal].fullmatch(text)
-        numbers[text] = float(text.translate(_TO_PYTHON[decimal])) if readable else math.nan
+    for text in _known(column, missing):
+        numbers[text] = _parse_number(text, decimal)
         if not math.isfinite(numbers[text]):
             raise column.error(
                 text,
@@ -107,3 +112,13 @@ def parse_numbers(column: TextColumn, missing: Collection[str], decimal: str) ->
                 f"missing=[{excerpt(text)}].",
             )
     return [numbers.get(text, math.nan) for text in column.texts]
+
+
+def _parse_number(text: str, decimal: str) -> float:
+    if decimal == "." and not text.strip("0123456789.-"):  # needs no pattern and no translation
+        try:
+            return float(text)
+        except ValueError:
+            return math.nan
+    readable = _NUMBER[decimal].fullmatch(text)
+    return float(text.translate(_TO_PYTHON[decimal])) if readable else math.nan

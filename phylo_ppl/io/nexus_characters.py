@@ -146,7 +146,7 @@ def _read_block(block: Block, listed_taxa: list[str]) -> Matrix:
 
 def _read_rows(command: Command, layout: _Format, num_rows: int, width: int) -> list[Row]:
     words = matrix.split_words(command.body, command.line)
-    cells = matrix.WORD_CELLS if layout.has_words else matrix.SYMBOL_CELLS
+    cells = matrix.word_cells if layout.has_words else matrix.symbol_cells
     if layout.is_interleaved:
         rows = matrix.read_interleaved(words, num_rows, cells, has_names=layout.has_names)
     else:

@@ -59,11 +59,12 @@ def read_delimited(text: str, delimiter: str | None) -> Sheet:
     lines, number = [], 1
     try:
         for cells in reader:
-            lines.append(Line(number, [cell.strip() for cell in cells]))
+            if any(cells := list(map(str.strip, cells))):
+                lines.append(Line(number, cells))
             number = reader.line_num + 1
     except csv.Error as error:
         raise DataError(f"The quotes in this row do not pair up ({error}).", number) from None
-    return Sheet([line for line in lines if any(line.cells)], delimiter)
+    return Sheet(lines, delimiter)
 
 
 def is_workbook(content: bytes) -> bool:

@@ -103,8 +103,8 @@ def _read_rows(command: Command, datatype: str) -> tuple[list[Row], list[tuple[r
     return rows, spans
 
 
-def _cells(datatype: str) -> re.Pattern[str]:
-    return matrix.WORD_CELLS if datatype == "continuous" else matrix.SYMBOL_CELLS
+def _cells(datatype: str) -> matrix.Splitter:
+    return matrix.word_cells if datatype == "continuous" else matrix.symbol_cells
 
 
 def _join_blocks(
