@@ -54,6 +54,35 @@ class Rates(NamedTuple):
     sampling_fraction: Array
 
 
+class _Equations(NamedTuple):
+    """The slopes ``y' = linear y + S (quadratic y + source)`` of a state y.
+
+    It has a row for each state of the trait. In a row lie S, its integral, the columns of G and
+    those of G^-1 transposed, each at all `_POINTS`. XLA vectorizes only long rows of one form.
+    """
+
+    linear: Array
+    """With axes (to, from, entries)."""
+    quadratic: Array
+    source: Array
+    sampling_fraction: Array
+
+    @classmethod
+    def of(cls, rates: Rates) -> "_Equations":
+        def spread(*parts: Array) -> Array:
+            widths = _NUM_TERMS * np.array([1, 1, len(net), len(net)])
+            return jnp.stack(parts, -1) @ np.eye(4).repeat(widths, 1)
+
+        net, births = jnp.diag(rates.speciation - rates.extinction), rates.speciation
+        visible, none = net + rates.visible_generator, jnp.zeros_like(births)
+        return cls(
+            spread(net + rates.generator, jnp.zeros_like(net), visible, -visible.T),
+            spread(-births, none, -2 * births, 2 * births),
+            spread(none, births, none, none),
+            rates.sampling_fraction,
+        )
+
+
 class Step(NamedTuple):
     """What one step records. At a fraction x of it, a polynomial is x sum(c[n] (2x - 1)^n)."""
 
@@ -83,93 +112,63 @@ def _mix(weights: Any, stages: Array) -> Array:
     return _total(weights[index] * stages[index] for index in range(len(stages)))
 
 
-def _times(matrix: Array, columns: Array) -> Array:
-    return _mix(matrix.T[:, :, None, None], columns)
+def _plus_mix(first: Array, weights: Any, rows: Array, start: Any, stop: Any) -> Array:
+    """Add a range of rows by weight. XLA would repeat a plain sum wherever it is used."""
+
+    def add(index: Array, total: Array) -> Array:
+        return total + read(weights, index) * read(rows, index)
+
+    return lax.fori_loop(start, stop, add, first)
 
 
-def _parts(state: Array) -> list[Array]:
-    """The state has axes (states, columns, points): S, its integral, G, and G^-1 transposed."""
-    return jnp.split(state, [1, 2, 2 + len(state)], axis=1)
-
-
-def _births_and_diagonal(survival: Array, rates: Rates) -> tuple[Array, Array]:
-    births = rates.speciation[:, None, None] * survival
-    return births, (rates.speciation - rates.extinction)[:, None, None] - 2 * births
-
-
-def _slopes(state: Array, rates: Rates) -> Array:
-    survival, _, forward, backward = _parts(state)
-    births, own = _births_and_diagonal(survival, rates)
-    slopes = [
-        (own + births) * survival + _times(rates.generator, survival),
-        births,
-        own * forward + _times(rates.visible_generator, forward),
-        -own * backward - _times(rates.visible_generator.T, backward),
-    ]
-    return jnp.concatenate(slopes, axis=1)
-
-
-def _slope_cotangents(state: Array, rates: Rates, cotangent: Array) -> tuple[Array, Array]:
-    """Pull back through `_slopes`, to the state and, point by point, to the first four rates."""
-    survival, _, forward, backward = _parts(state)
-    of_survival, _, of_forward, of_backward = _parts(cotangent)
-    own = _births_and_diagonal(survival, rates)[1]
-    of_visible = _total(
-        of_forward[:, None, n] * forward[:, n] - backward[:, None, n] * of_backward[:, n]
-        for n in range(len(state))
-    )
-    of_own = (of_forward * forward - of_backward * backward).sum(1, keepdims=True)
-    through_own = -2 * rates.speciation[:, None, None] * of_own
-    of_state = [
-        own * of_survival + _times(rates.generator.T, of_survival) + through_own,
-        jnp.zeros_like(survival),
-        own * of_forward + _times(rates.visible_generator.T, of_forward),
-        -own * of_backward - _times(rates.visible_generator, of_backward),
-    ]
-    of_net = of_survival * survival + of_own
-    of_generator = of_survival * survival[:, 0]
-    of_rates = [of_net - (of_net + of_own) * survival, -of_net, of_generator, of_visible]
-    return jnp.concatenate(of_state, axis=1), jnp.concatenate(of_rates, axis=1)
-
-
-def _stages(first: Array, rates: Rates, lengths: Array) -> tuple[tuple[Array, Array], tuple]:
+def _stages(first: Array, equations: _Equations, lengths: Array) -> tuple[tuple, tuple]:
     """Return the change of the state over each length and its error, and the residuals."""
+    (linear, quadratic, source, _), count = equations, len(_STAGES)
 
-    def stage(slopes: Array, row: Any) -> tuple[Array, Array]:
-        index, weights = row
-        state = first + _mix(weights, slopes)
-        return write(slopes, index, _slopes(state, rates) * lengths), state
+    def stage(carry: tuple[Array, Array], row: Any) -> tuple[tuple[Array, Array], Array]:
+        (slopes, survivals), (index, weights) = carry, row
+        state = _plus_mix(first, weights, slopes, 0, index)
+        # Stored and read back, since tiling it within the slope would keep that from vectorizing.
+        by_column = jnp.tile(state[:, :_NUM_TERMS], len(lengths) // _NUM_TERMS)
+        survivals = write(survivals, index, by_column)
+        slope = _mix(linear.swapaxes(0, 1), state)
+        slope += read(survivals, index) * (quadratic * state + source)
+        return (write(slopes, index, slope * lengths), survivals), state
 
-    empty = jnp.zeros((len(_STAGES), *first.shape[:2], _NUM_TERMS))
-    slopes, states = lax.scan(stage, empty, (np.arange(len(_STAGES)), _STAGES))
-    return (_mix(_TABLEAU.b_sol, slopes), _mix(_TABLEAU.b_error, slopes)), (states, rates, lengths)
+    empty = jnp.zeros((count, *first.shape))
+    (slopes, survivals), states = lax.scan(stage, (empty, empty), (np.arange(count), _STAGES))
+    change, error = (
+        _plus_mix(empty[0], weights, slopes, 0, count)
+        for weights in (_TABLEAU.b_sol, _TABLEAU.b_error)
+    )
+    return (change, error), (states, survivals, equations, lengths)
 
 
 def _stage_cotangents(saved: tuple, cotangents: tuple[Array, Array]) -> tuple:
     """Go back over the stages. Automatic differentiation takes several times as long."""
-    states, rates, lengths = saved
+    states, survivals, (linear, quadratic, *_), lengths = saved
+    count = len(_STAGES)
 
     def stage(carry: tuple[Array, ...], row: Any) -> tuple[tuple[Array, ...], None]:
-        (of_states, of_rates, later), (index, weights, share, state) = carry, row
-        of_slopes = (share * cotangents[0] + later) * lengths
-        of_state, added = _slope_cotangents(state, rates, of_slopes)
-        of_states = write(of_states, index, of_state)
-        # Mixed for the next stage here, since XLA would otherwise repeat it for each use.
-        return (of_states, of_rates + added, _mix(weights, of_states)), None
+        (of_states, of_linear, of_quadratic), (index, weights, share, state, survival) = carry, row
+        of_slope = _plus_mix(share * cotangents[0], weights, of_states, index + 1, count) * lengths
+        scaled = of_slope * quadratic
+        of_states = write(of_states, index, _mix(linear, of_slope) + scaled * survival)
+        by_column = (scaled * state).reshape(len(state), -1, _NUM_TERMS).swapaxes(0, 1)
+        of_survival = read(of_states, index)[:, :_NUM_TERMS] + _total(by_column)
+        of_states = lax.dynamic_update_slice(of_states, of_survival[None], (index, 0, 0))
+        of_linear += of_slope[:, None] * state
+        return (of_states, of_linear, of_quadratic + of_slope * state * survival), None
 
-    zeros = jnp.zeros_like(states)
     # Each stage feeds those after it, and the first state feeds them all.
-    weights = np.c_[np.ones(len(_STAGES)), _STAGES[:, :-1]].T
-    rows = np.arange(len(_STAGES)), weights, _TABLEAU.b_sol, states
-    _, of_rates, of_first = lax.scan(stage, (zeros, zeros[0], zeros[0]), rows, reverse=True)[0]
-    speciation, extinction, *generators = _parts(of_rates.sum(-1))
-    unused = jnp.zeros_like(rates.sampling_fraction)
-    by_rate = Rates._make([speciation[:, 0], extinction[:, 0], *generators, unused])
-    return of_first.sum(-1, keepdims=True), by_rate, None
+    rows = np.arange(count), _STAGES.T, _TABLEAU.b_sol, states, survivals
+    zeros = jax.tree.map(jnp.zeros_like, (states, linear, quadratic))
+    of_states, *varying = lax.scan(stage, zeros, rows, reverse=True)[0]
+    return _total(of_states), _Equations(*varying, None, None), None
 
 
-def _change_and_error(first: Array, rates: Rates, lengths: Array) -> tuple[Array, Array]:
-    return _stages(first, rates, lengths)[0]
+def _change_and_error(first: Array, equations: _Equations, lengths: Array) -> tuple[Array, Array]:
+    return _stages(first, equations, lengths)[0]
 
 
 _reversible_change = jax.custom_vjp(_change_and_error)
@@ -177,16 +176,22 @@ _reversible_change.defvjp(_stages, _stage_cotangents)
 
 
 def _advance(
-    rates: Rates, start: Array, end: Array, before: Step, integrate: Callable = _change_and_error
+    equations: _Equations,
+    start: Array,
+    end: Array,
+    before: Step,
+    integrate: Callable = _change_and_error,
 ) -> tuple[Step, Array]:
     """Make one step of Dormand and Prince's method of order 8; return it and its errors."""
     partition = jnp.floor(start).astype(int)
-    rates = jax.tree.map(lambda array: read(array, partition), rates)
-    survival = jnp.where(start == partition, rates.sampling_fraction, before.survival)
+    equations = jax.tree.map(lambda array: read(array, partition), equations)
+    survival = jnp.where(start == partition, equations.sampling_fraction, before.survival)
     size = len(survival)
-    first = jnp.c_[survival, np.zeros(size), np.eye(size), np.eye(size)][..., None]
-    change, error = integrate(first, rates, (end - start) * _POINTS)
-    state = first + change
+    first = jnp.c_[survival, np.zeros(size), np.eye(size), np.eye(size)]
+    lengths = (end - start) * np.tile(_POINTS, first.shape[1])
+    both = integrate(first.repeat(_NUM_TERMS, 1), equations, lengths)
+    change, error = (rows.reshape(size, -1, _NUM_TERMS) for rows in both)
+    state = first[..., None] + change
 
     coefficients = (_TO_COEFFICIENTS[:, None, None] * change).sum(-1)
     whole = state[:, 2 : 2 + size, -1]
@@ -215,10 +220,10 @@ class _Restarting(diffrax.AbstractAdaptiveSolver):
     def order(self, terms: Any) -> int:
         return 7  # That of the error estimate, which sets how the step size reacts.
 
-    def init(self, terms: Any, t0: Any, t1: Any, y0: Array, args: Rates) -> None:
+    def init(self, terms: Any, t0: Any, t1: Any, y0: Array, args: _Equations) -> None:
         return None
 
-    def func(self, terms: Any, t0: Any, y0: Array, args: Rates) -> Any:
+    def func(self, terms: Any, t0: Any, y0: Array, args: _Equations) -> Any:
         raise NotImplementedError("Needed only to guess the first step, which is given.")
 
     def step(
@@ -227,7 +232,7 @@ class _Restarting(diffrax.AbstractAdaptiveSolver):
         t0: Any,
         t1: Any,
         y0: Array,
-        args: Rates,
+        args: _Equations,
         solver_state: Any,
         made_jump: Any,
     ) -> tuple:
@@ -256,9 +261,9 @@ def _before_first_step(size: int) -> Step:
     )
 
 
-def _unpack(row: Array, rates: Rates) -> Step:
+def _unpack(row: Array, equations: _Equations) -> Step:
     """Diffrax holds a step as one vector, since it spends some operations on every leaf."""
-    return ravel_pytree(_before_first_step(rates.speciation.shape[1]))[1](row)
+    return ravel_pytree(_before_first_step(equations.sampling_fraction.shape[1]))[1](row)
 
 
 class Solution(NamedTuple):
@@ -271,54 +276,54 @@ class Solution(NamedTuple):
 
 
 @jax.jit(static_argnums=1)
-def _solution(rates: Rates, max_steps: int) -> Solution:
-    num_partitions, size = rates.speciation.shape
+def _solution(equations: _Equations, max_steps: int) -> Solution:
+    num_partitions, size = equations.sampling_fraction.shape
     controller: Any = diffrax.PIDController(rtol=0.0, atol=_TOLERANCE, norm=lambda y: y[0])
     if num_partitions > 1:
         stops = np.arange(1.0, num_partitions)[:, None] + [0, _FIRST_STEP]
         controller = diffrax.ClipStepSizeController(controller, step_ts=stops.ravel())
     solution = diffrax.diffeqsolve(
-        diffrax.ODETerm(lambda time, y, args: y),  # Read for its shapes only: see `_slopes`.
+        diffrax.ODETerm(lambda time, y, args: y),  # Read for its shapes only: see `_Equations`.
         _Restarting(),
         t0=0.0,
         t1=float(num_partitions),
         dt0=_FIRST_STEP,
         y0=ravel_pytree(_before_first_step(size))[0],
-        args=rates,
+        args=equations,
         saveat=diffrax.SaveAt(steps=True),
         stepsize_controller=controller,
-        adjoint=diffrax.ForwardMode(),  # A plain loop; the gradient is `_rate_cotangents`.
+        adjoint=diffrax.ForwardMode(),  # A plain loop; the gradient is `_equation_cotangents`.
         max_steps=max_steps,
         throw=False,
     )
-    steps = jax.vmap(lambda row: _unpack(row, rates))(solution.ys)
+    steps = jax.vmap(lambda row: _unpack(row, equations))(solution.ys)
     return Solution(solution.ts, steps, solution.result == diffrax.RESULTS.successful)
 
 
 @one_at_a_time
-def _rate_cotangents(rates: Rates, solution: Solution, cotangents: Step) -> Rates:
+def _equation_cotangents(equations: _Equations, solution: Solution, cotangents: Step) -> _Equations:
     """Go back over the accepted steps. Diffrax's own way copies every record at every step."""
     count = jnp.where(solution.solved, jnp.isfinite(solution.ends).sum(), 0)
-    start = _before_first_step(rates.speciation.shape[1])
+    start = _before_first_step(equations.sampling_fraction.shape[1])
 
-    def step_back(number: Array, state: tuple[Rates, Array]) -> tuple[Rates, Array]:
+    def step_back(number: Array, state: tuple[_Equations, Array]) -> tuple[_Equations, Array]:
         totals, of_survival = state
         index = count - 1 - number
         previous = jnp.maximum(index - 1, 0)
         begin = jnp.where(index > 0, read(solution.ends, previous), 0.0)
         direction = jnp.where(index > 0, read(solution.steps.direction, previous), start.direction)
 
-        def used(rates: Rates, survival: Array) -> tuple[Array, ...]:
+        def used(equations: _Equations, survival: Array) -> tuple[Array, ...]:
             before = start._replace(survival=survival, direction=direction)
             end = read(solution.ends, index)
-            return _differentiable(_advance(rates, begin, end, before, _reversible_change)[0])
+            return _differentiable(_advance(equations, begin, end, before, _reversible_change)[0])
 
         *own, at_end = (read(array, index) for array in _differentiable(cotangents))
-        pull_back = jax.vjp(used, rates, read(solution.steps.survival, previous))[1]
-        of_rates, of_survival = pull_back((*own, at_end + of_survival))
-        return jax.tree.map(jnp.add, totals, of_rates), of_survival
+        pull_back = jax.vjp(used, equations, read(solution.steps.survival, previous))[1]
+        of_equations, of_survival = pull_back((*own, at_end + of_survival))
+        return jax.tree.map(jnp.add, totals, of_equations), of_survival
 
-    zeros = jax.tree.map(jnp.zeros_like, (rates, start.survival))
+    zeros = jax.tree.map(jnp.zeros_like, (equations, start.survival))
     return lax.fori_loop(0, count, step_back, zeros)[0]
 
 
@@ -327,18 +332,18 @@ def _differentiable(step: Step) -> tuple[Array, ...]:
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(1,))
-def _solve(rates: Rates, max_steps: int) -> Solution:
-    return _solution(rates, max_steps)
+def _solve(equations: _Equations, max_steps: int) -> Solution:
+    return _solution(equations, max_steps)
 
 
-def _solution_and_residuals(rates: Rates, max_steps: int) -> tuple[Solution, tuple]:
-    solution = _solution(rates, max_steps)
-    return solution, (rates, solution)
+def _solution_and_residuals(equations: _Equations, max_steps: int) -> tuple[Solution, tuple]:
+    solution = _solution(equations, max_steps)
+    return solution, (equations, solution)
 
 
 _solve.defvjp(
     _solution_and_residuals,
-    lambda _, saved, cotangents: (_rate_cotangents(saved[0], saved[1], cotangents.steps),),
+    lambda _, saved, cotangents: (_equation_cotangents(saved[0], saved[1], cotangents.steps),),
 )
 
 
@@ -348,5 +353,5 @@ def solve(rates: Rates, spans: Array, max_steps: int) -> Solution:
     The matrices and S are differentiable. The births, which only maps need, are not.
     """
     scaled = Rates._make([*((rate.T * spans).T for rate in rates[:-1]), rates.sampling_fraction])
-    solution = _solve(scaled, max_steps)
+    solution = _solve(jax.vmap(_Equations.of)(scaled), max_steps)
     return solution._replace(ends=lax.stop_gradient(solution.ends))
