@@ -127,7 +127,9 @@ def _coefficient_cotangents(coefficients: Array, place: Place, cotangents: Array
         basis = _basis(read(place.fraction, index), coefficients.shape[1])
         return write(totals, step, read(totals, step) + basis[:, None] * read(cotangents, index))
 
-    return lax.fori_loop(0, len(cotangents), one, jnp.zeros_like(coefficients))
+    # XLA would make plain zeros once for all the polynomials, and then copy them for each.
+    zeros = jnp.full_like(coefficients, 0.0 * place.step.sum())
+    return lax.fori_loop(0, len(cotangents), one, zeros)
 
 
 @jax.custom_vjp
