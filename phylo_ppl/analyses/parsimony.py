@@ -46,6 +46,8 @@ def parsimony_score(tree: Tree, data: Characters, *, costs: Costs = None) -> xr.
     (2.0, 3.0)
     """
     data = _aligned(tree, data)
+    if _is_fitch(data, costs):
+        return _over_characters(data, _fitch_scores(tree, data), "score")
     (at_root,) = _by_blocks(lambda *arrays: [sankoff.root_costs(*arrays)], tree, data, costs)
     return _over_characters(data, at_root.min(-1), "score")
 
@@ -169,6 +171,16 @@ def _over_characters(data: Characters, values: np.ndarray, name: str, *dims: str
     if len(data) == 1:
         return xr.DataArray(values[0], dims=dims, name=name)
     return xr.DataArray(values, {"character": list(data.names)}, ["character", *dims], name)
+
+
+def _is_fitch(data: Characters, costs: Costs) -> bool:
+    return not any(data.ordered) if costs is None else isinstance(costs, str) and costs == "fitch"
+
+
+def _fitch_scores(tree: Tree, data: Characters) -> np.ndarray:
+    counter = np.min_scalar_type(np.bincount(tree.parent[:-1]).max())
+    allowed = np.ascontiguousarray(np.moveaxis(np.asarray(data.likelihoods) > 0, 0, -1))
+    return np.array(sankoff.fitch_scores(tree.parent, allowed.astype(counter)))
 
 
 def _by_blocks(kernel: Callable, tree: Tree, data: Characters, costs: Costs) -> list[np.ndarray]:

@@ -69,3 +69,20 @@ def reconstruct(
     optimal = lax.fori_loop(0, last, spread, jnp.broadcast_to(at_root, inside.shape))
     history = lax.fori_loop(0, last, choose, jnp.tile(at_root.argmax(0), (len(parent), 1)))
     return inside[-1].min(0), optimal, history
+
+
+@jax.jit
+def fitch_scores(parent: Array, allowed: Array) -> Array:
+    """Return the fewest changes of each character, by Hartigan's count of votes.
+
+    Each child votes for the states in which its subtree is cheapest, and a node costs one change
+    for each child that did not vote for its best. `allowed` is of integers that can hold the votes.
+    """
+
+    def absorb(node: Array, votes: Array) -> Array:
+        above, own = read(parent, node), read(votes, node)
+        return write(votes, above, read(votes, above) + (own == own.max(0)))
+
+    start = jnp.pad(allowed, [(0, len(parent) - len(allowed)), (0, 0), (0, 0)])
+    votes = lax.fori_loop(0, len(parent) - 1, absorb, start)[len(allowed) :]
+    return len(parent) - 1.0 - votes.max(1).sum(0, dtype=jnp.int32)

@@ -38,6 +38,14 @@ def test_against_every_history(costs, matrix):
         np.testing.assert_allclose(pp.parsimony_score(tree, data, costs=costs), late.score)
 
 
+@pytest.mark.parametrize("num_tips", [255, 256, 700])
+def test_a_star_costs_the_tips_outside_its_commonest_state(num_tips):
+    tree = pp.Tree.from_newick(f"({','.join(f't{tip}' for tip in range(num_tips))});")
+    states = np.array([np.zeros(num_tips, int), np.arange(num_tips) < 3])
+    data = pp.Characters.from_tips(tree, np.eye(2)[states])
+    assert pp.parsimony_score(tree, data).values.tolist() == [0, 3]
+
+
 def test_ties_put_changes_late_or_early():
     tree = pp.Tree.from_newick("((((A,B),C),D),E);")
     trait = pp.Characters.from_dict({"A": 0, "B": 1, "C": 1, "D": 0, "E": 0})
