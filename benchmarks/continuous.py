@@ -13,23 +13,37 @@ from pathlib import Path
 
 from harness import in_new_process, measure, peak_megabytes, run_r, seconds_a_call, seconds_in_loop
 
-PHYLOLM = """
+INPUTS = """
 library(phylolm)
 phy <- reorder(read.tree(tree_file), "pruningwise")
 table <- read.csv(table_file, row.names = 1)[phy$tip.label, ]
+"""
+
+LIKELIHOOD = """
 n <- length(phy$tip.label)
 below <- phy$edge[, 2]; above <- phy$edge[, 1]; ones <- rep(1, n); y <- table$y
 inner <- function() .C("threepoint", nrow(phy$edge), n, phy$Nnode, 1L, 1L, n + 1L, 0,
     phy$edge.length, below, above, y, ones, result = double(7), PACKAGE = "phylolm")$result
 report("value", -(n * log(2 * pi) + inner()[1] + inner()[4]) / 2)
-report("likelihood", seconds_a_call(inner))
+report("seconds", seconds_a_call(inner))
+"""
+
+FIT = """
 fit <- function() best <<- phylolm(y ~ x, table, phy, model = "lambda")
-report("fit", seconds_a_call(fit))
-report("maximum", best$logLik)
+report("seconds", seconds_a_call(fit))
+report("value", best$logLik)
 """
 
 
-def ours(num_tips, folder):
+def phylolm(script, tree, table):
+    with tempfile.TemporaryDirectory() as folder:
+        files = {"tree_file": Path(folder, "tree.nwk"), "table_file": Path(folder, "table.csv")}
+        files["tree_file"].write_text(tree.to_newick())
+        table.to_csv(files["table_file"], index_label="taxon")
+        return run_r(INPUTS + script, **files)
+
+
+def compare(num_tips):
     import jax
     import numpy as np
     import pandas as pd
@@ -39,8 +53,6 @@ def ours(num_tips, folder):
     tree = pp.simulate_tree(1.0, 0.5, num_tips=num_tips, seed=1)
     x, noise = np.asarray(pp.PagelLambda(tree, 1.0, 0.0, 0.8).sample(jax.random.key(1), (2,)))
     table = pd.DataFrame({"x": x, "y": 1 + 0.5 * x + noise}, tree.tip_names)
-    pp.write_tree(tree, folder / "tree.nwk")
-    table.to_csv(folder / "table.csv", index_label="taxon")
 
     def fit():
         return pp.models.pgls(tree, table, "y ~ x", residuals="lambda").maximum_likelihood()
@@ -50,7 +62,7 @@ def ours(num_tips, folder):
 
     arguments = jax.device_put((np.array([1.0, 0.0]), tree, table["y"].to_numpy()))
     cold, compiled = measure(fit), jax.jit(likelihood)
-    return {
+    own = {
         "cold fit": cold.cpu,
         "maximum": cold.result.log_likelihood,
         "fit": seconds_a_call(fit),
@@ -61,15 +73,18 @@ def ours(num_tips, folder):
         "gradient": seconds_a_call(jax.jit(jax.value_and_grad(likelihood)), *arguments),
         "megabytes": peak_megabytes(),
     }
+    likelihood, best = (phylolm(script, tree, table) for script in (LIKELIHOOD, FIT))
+    return own, likelihood | {
+        "likelihood": likelihood["seconds"],
+        "fit": best["seconds"],
+        "maximum": best["value"],
+    }
 
 
 def main():
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
     for num_tips in list(map(int, sys.argv[1:])) or [100, 4000, 100_000]:
-        with tempfile.TemporaryDirectory() as name:
-            folder = Path(name)
-            own = in_new_process(ours, num_tips, folder)
-            peer = run_r(PHYLOLM, tree_file=folder / "tree.nwk", table_file=folder / "table.csv")
+        own, peer = in_new_process(compare, num_tips)
         print(f"{num_tips:,} tips, peak memory {own['megabytes']:.0f} MB")
         for work, result in [("likelihood", "value"), ("fit", "maximum")]:
             print(

@@ -87,9 +87,9 @@ def _best_round(repeat, seconds):
     return min([first, *others]) / count
 
 
-def peak_megabytes():
-    """Return the most memory that this process has held."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / _MEGABYTE
+def peak_megabytes(who=resource.RUSAGE_SELF):
+    """Return the most memory that this process has held, or any of its children."""
+    return resource.getrusage(who).ru_maxrss / _MEGABYTE
 
 
 def in_new_process(function, *arguments):

@@ -46,6 +46,10 @@ def matrix_block(data):
     )
 
 
+def bare_newick(tree):
+    return tree.to_newick().removeprefix("[&R] ")
+
+
 def run_mrbayes(data, generations, tree=None):
     """Run one chain, and return its trees, its other parameters and its CPU seconds."""
     ordered = " ".join(str(place + 1) for place in np.flatnonzero(data.ordered))
@@ -58,7 +62,7 @@ def run_mrbayes(data, generations, tree=None):
         f"mcmc ngen={generations} nruns=1 nchains=1 samplefreq={generations // KEPT} "
         f"printfreq={generations} diagnfreq={generations} checkpoint=no",
     ]
-    trees = f"begin trees; tree given = [&U] {tree.to_newick()} end;" if tree else ""
+    trees = f"begin trees; tree given = [&U] {bare_newick(tree)} end;" if tree else ""
     script = f"#NEXUS\n{matrix_block(data)}\n{trees}\nbegin mrbayes; {'; '.join(commands)}; end;\n"
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "run.nex").write_text(script)
