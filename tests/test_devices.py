@@ -14,6 +14,7 @@ from phylo_ppl import devices
 from phylo_ppl.inference import lockstep, options, sampling
 from phylo_ppl.kernels import walks
 from phylo_ppl.kernels.loops import read, write
+from scripts import calibrate
 from tests import oracles
 
 HAS_GPU = jax.default_backend() == "gpu"
@@ -116,6 +117,21 @@ def test_chains_in_lockstep_take_the_steps_that_they_take_alone(gpu, monkeypatch
                 xr.testing.assert_allclose(found[group].dataset, wanted[group].dataset, rtol=1e-6)
     with pytest.raises(pp.DataError, match="another device"):
         fit(checkpoint=tmp_path)
+
+
+def pytest_generate_tests(metafunc):
+    if "case" in metafunc.fixturenames:
+        cases = calibrate.cases() if HAS_GPU else {}
+        metafunc.parametrize("case", cases.values(), ids=list(cases))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::phylo_ppl.ConvergenceWarning")
+def test_a_real_gpu_takes_the_cpus_first_steps_in_every_model(case):
+    sizes = {"num_chains": 2, "num_warmup": 4, "num_samples": 4, "max_tree_depth": 3}
+    fit = partial(pp.fit, *case[:3], seed=1, progress_bar=False, log_likelihood=False, **sizes)
+    found, wanted = (fit(device=device)["sample_stats"]["lp"] for device in ("gpu", "cpu"))
+    np.testing.assert_allclose(found, wanted, rtol=1e-7)
 
 
 def test_a_device_that_is_not_there_is_refused():

@@ -17,12 +17,11 @@ from phylo_ppl.inference.chains import Density, Stretch
 from phylo_ppl.inference.compilation import runs_models
 from phylo_ppl.inference.kernel import Settings, State
 
+# Loops then run on the GPU without asking the host at each step, which halves their time.
+# Do not add `xla_gpu_deterministic_ops`: in JAX 0.11.2 it gave several models wrong densities.
 COMPILER_OPTIONS = {
-    # Loops then run on the GPU without asking the host at each step, which halves their time.
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE",
     "xla_gpu_graph_min_graph_size": 1,
-    # Without it, sums are made in no fixed order, and a seed would not settle the draws.
-    "xla_gpu_deterministic_ops": True,
 }
 # Of the batch's largest array. A gradient holds several such at a time.
 _ENTRIES_A_BATCH = 2**27

@@ -104,11 +104,11 @@ def _is_sum(part: Any) -> bool:
 
 def _side_by_side[T](indices: Array, is_used: Array, visit: Visit[T], state: T) -> T:
     """Make visits of which none reads what another writes."""
-    parts, structure = jax.tree.flatten(state, _is_sum)
+    parts, structure = jax.tree.leaves(state, _is_sum), jax.tree.structure(state, _is_sum)
 
     def changes(index: Array) -> list:
         own = [Sum(jnp.zeros_like(p.total)) if _is_sum(p) else Pending(p) for p in parts]
-        visited = structure.flatten_up_to(visit(index, structure.unflatten(own)))
+        visited = jax.tree.leaves(visit(index, jax.tree.unflatten(structure, own)), _is_sum)
         return [part.total if _is_sum(part) else (part.written, part.added) for part in visited]
 
     def changed(part: Any, change: Any) -> Any:
@@ -118,7 +118,7 @@ def _side_by_side[T](indices: Array, is_used: Array, visit: Visit[T], state: T) 
 
     # With the barrier, all is read before any is written, and XLA need not copy the buffers.
     wanted = lax.optimization_barrier(jax.vmap(changes)(indices))
-    return structure.unflatten(list(map(changed, parts, wanted)))
+    return jax.tree.unflatten(structure, list(map(changed, parts, wanted)))
 
 
 def _written(buffer: Array, is_used: Array, writes: Changes) -> Array:

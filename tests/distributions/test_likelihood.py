@@ -8,6 +8,7 @@ import pytest
 from scipy import linalg, stats
 
 import phylo_ppl as pp
+from phylo_ppl.devices import on_cpu
 from tests import oracles
 
 
@@ -208,6 +209,7 @@ def test_nothing_underflows(make_tree):
         np.testing.assert_allclose(marginals.sum(1), 1)
 
 
+@on_cpu
 def test_the_program_does_not_grow_with_the_tree():
     def lines(tree):
         point = tree.branch_lengths, np.ones((3, 3)), np.ones((tree.num_tips, 3)), np.ones(3) / 3
