@@ -24,7 +24,7 @@ from phylo_ppl.data import Characters, DataError, Tree, match
 from phylo_ppl.data.arrays import Array
 from phylo_ppl.data.traits import in_tip_order, is_table
 from phylo_ppl.data.tree import check_tree
-from phylo_ppl.distributions import PhyloCTMC, PhyloNormal
+from phylo_ppl.distributions import SSE, PhyloCTMC, PhyloNormal
 from phylo_ppl.inference.compilation import runs_models
 
 _MOST_CHARACTERS_TRACED = 16
@@ -214,6 +214,11 @@ def chain_of(site: Site) -> PhyloCTMC | None:
     """Return a site's `PhyloCTMC`, if it has one."""
     base = distribution_of(site)
     return base if isinstance(base, PhyloCTMC) else None
+
+
+def solves_equations(trace: Trace) -> bool:
+    """Say whether a model's density takes differential equations, which makes it costly."""
+    return any(isinstance(chain_of(site), SSE) for site in trace.values())
 
 
 def normal_of(site: Site) -> PhyloNormal | None:

@@ -16,8 +16,6 @@ _KNEE = 0.03
 # A bound is kept this share of the knee away, where the data are still possible.
 _MARGIN = 1e-9
 _LARGEST_LOG = 300.0
-# Rates that run off to infinity gain next to nothing, and make each likelihood many times dearer.
-_HEADROOM = 6.0
 
 
 @dataclass(frozen=True)
@@ -34,11 +32,13 @@ class Chart:
     """A limit on z that is no bound of the parameter, and rises if the likelihood presses on it."""
 
     @classmethod
-    def around(cls, kinds: np.ndarray, centre: np.ndarray, scale: np.ndarray) -> "Chart":
-        """Put the knees well below the values that are typical of each coordinate."""
+    def around(
+        cls, kinds: np.ndarray, centre: np.ndarray, scale: np.ndarray, headroom: float = np.inf
+    ) -> "Chart":
+        """Put the knees well below each coordinate's typical value, and the ceiling above it."""
         is_real, two_sided = kinds == Kind.REAL, kinds >= Kind.INTERVAL
         logs = np.where(two_sided, np.minimum(centre, 0), np.where(is_real, 0, centre))
-        ceiling = np.where(kinds == Kind.POSITIVE, centre + _HEADROOM, np.inf)
+        ceiling = np.where(kinds == Kind.POSITIVE, centre + headroom, np.inf)
         return cls(is_real, scale, _KNEE * np.exp(logs) * ~is_real, _KNEE * two_sided, ceiling)
 
     @cached_property

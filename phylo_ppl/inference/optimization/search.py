@@ -22,6 +22,10 @@ _PATIENCE = 50
 _MOST_STARTS = 150
 _ATTEMPTS = 40
 _SHARE_REDRAWN = 0.3
+# Rates that run off to infinity gain next to nothing, and make each likelihood many times dearer.
+# The cost of differential equations grows with the rates, and at e^6 their solver gives up.
+_HEADROOM, _HEADROOM_IF_COSTLY = 6.0, 4.0
+_MOST_REFINED = 3
 # Threads gain nothing while Python's share of a step, about 50 microseconds, is the larger.
 _SECONDS_WORTH_A_THREAD = 2e-4
 
@@ -57,20 +61,30 @@ class Search:
             else:
                 summits += [from_start(start, bar.update) for start in starts]
 
-        heights = _heights(summits)
-        # Starts that stopped at a ceiling must pass it too, or they would seem to disagree.
-        for index in np.flatnonzero(heights >= heights.max() - AGREEMENT):
-            _, chart, z, _ = summit = summits[index]
-            if index == heights.argmax() or np.isclose(z, chart.ceiling).any():
-                summits[index] = climb(
-                    self.surface.value_and_gradient, chart, summit.position, FINE
-                )
+        self._refine(summits)
         best = summits[_heights(summits).argmax()]
         return best._replace(chart=best.chart.without_ceiling()), _heights(summits)
 
+    def _refine(self, summits: list[Summit]) -> None:
+        """Finish the best climb, and take those that agree with it past their ceilings."""
+        heights = _heights(summits)
+        first, *others = np.argsort(-heights, kind="stable").tolist()
+        held = [
+            index
+            for index in others
+            if heights[index] >= heights[first] - AGREEMENT
+            and np.isclose(summits[index].z, summits[index].chart.ceiling).any()
+        ]
+        for number, index in enumerate([first, *held]):
+            # After a few, only those go on that would otherwise seem to disagree.
+            if number < _MOST_REFINED or heights[index] < _heights(summits).max() - AGREEMENT:
+                chart, position = summits[index].chart, summits[index].position
+                summits[index] = climb(self.surface.value_and_gradient, chart, position, FINE)
+
     def _climb_from(self, seed: int, leaders: list[Summit], start: int, report: Report) -> Summit:
         """Climb from a random place. After the first round, most are near a high summit."""
-        chart = Chart.around(self.surface.kinds, self.centre, self.spread)
+        headroom = _HEADROOM_IF_COSTLY if self.surface.is_costly else _HEADROOM
+        chart = Chart.around(self.surface.kinds, self.centre, self.spread, headroom)
         effort = ROUGH._replace(to_beat=leaders[0].log_likelihood - 1) if leaders else ROUGH
         generator, size = np.random.default_rng([seed, start]), len(self.centre)
         for attempt in range(_ATTEMPTS):

@@ -37,6 +37,7 @@ from phylo_ppl.inference.problem import (
     distribution_of,
     is_latent,
     recorded_values,
+    solves_equations,
 )
 
 # Up to this size, a site with one value a tip or a branch may be so by chance.
@@ -83,6 +84,8 @@ class Surface:
     kinds: np.ndarray
     """The `Kind` of each coordinate."""
     measurements: np.ndarray | None
+    is_costly: bool
+    """Whether each step solves differential equations."""
 
     @classmethod
     def of(cls, problem: Problem, likelihood: SiteNames) -> "Surface":
@@ -97,7 +100,8 @@ class Surface:
                     shapes[name] = transform.inverse_shape(np.shape(site["value"]))
                     kinds += [_kind(transform)] * math.prod(shapes[name])
             sites = likelihood_sites(trace, likelihood)
-            return cls(problem, sites, shapes, np.array(kinds, int), measurements(trace, sites))
+            values, is_costly = measurements(trace, sites), solves_equations(trace)
+            return cls(problem, sites, shapes, np.array(kinds, int), values, is_costly)
 
         return problem.inspect(read)
 
