@@ -23,6 +23,8 @@ from phylo_ppl.kernels.transitions import generator, transition_matrices
 # In multiplications for each node: what a tile costs beside its columns.
 _COST_OF_A_TILE = 400
 _ENTRIES_A_MESSAGE = 2048
+# For all the tips' messages together: more leave the cache, but a tile under 16 wide is slower yet.
+_ENTRIES_A_TILE = 2**18
 # On a GPU only memory limits a tile. This is for all the tips' messages together.
 _ENTRIES_A_WIDE_TILE = 2**26
 # Rare characters of more states than this share a stack, since each stack is compiled apart.
@@ -170,6 +172,7 @@ def _width(counts: list[int], num_tips: int, size: int, num_classes: int) -> int
         num_tiles = math.ceil(max(counts) * num_tips * size * num_classes / _ENTRIES_A_WIDE_TILE)
         return math.ceil(max(counts) / num_tiles)
     widest = _ENTRIES_A_MESSAGE // (size * num_classes)
+    widest = min(widest, max(16, _ENTRIES_A_TILE // (num_tips * size * num_classes)))
 
     def cost(width: int) -> int:
         num_tiles = sum(math.ceil(count / width) for count in counts)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from phylo_ppl.devices import is_wide
 from phylo_ppl.kernels.arithmetic import Linear, Logarithmic
 from phylo_ppl.kernels.loops import binary_exponent, power_of_two
 
@@ -88,7 +89,16 @@ class Scaled(Plain):
 
     @staticmethod
     def is_at_risk(messages: Array, logs: Array) -> Array:
-        return Linear.note_risk(jnp.zeros(()), messages).max() > 0
+        if is_wide():
+            return Linear.note_risk(jnp.zeros(()), messages).max() > 0
+        # Row by row, since one reduction would first write a copy of all the messages.
+        rows = messages.reshape(len(messages), -1)
+        risk = lax.scan(
+            lambda so_far, row: (Linear.note_risk(so_far, row), None),
+            jnp.zeros(rows.shape[1]),
+            rows,
+        )[0]
+        return risk.max() > 0
 
 
 def _log_sum(logs: Array, axis: int) -> Array:
