@@ -77,7 +77,7 @@ def _index_of(data: Any) -> list[str]:
             f"data must be Characters, a DataFrame or a Series, not {type(data).__name__}. "
             "Use read_characters, read_traits or Characters.from_dict."
         )
-    return [str(taxon) for taxon in data.index]
+    return list(map(str, data.index.tolist()))
 
 
 def _rows_agree(data: Any, first: int, second: int) -> bool:
