@@ -104,7 +104,8 @@ def cells(row):
     return [
         *own,
         f"{row['peer']}, {duration(seconds)}",
-        f"{rounded(seconds / row['warm'])}x",
+        f"{rounded(seconds / row['warm'])}x"
+        + (f", cold {rounded(seconds / row['cold'])}x" if seconds >= 1 else ""),
         f"**{difference}**" if is_wrong(row) else difference,
     ]
 

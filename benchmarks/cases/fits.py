@@ -116,8 +116,8 @@ def morphology(num_tips, count):
 
     rooted = inputs.tree("Yule", num_tips)
     parent = rooted.parent[:-1].clip(max=rooted.root - 1)  # The root's last child takes its place.
-    parent[-1] = -1
-    tree = pp.Tree.from_parents(parent, rooted.branch_lengths[:-1], rooted.tip_names)
+    parent[-1], lengths = -1, np.append(rooted.branch_lengths[:-2], 0)
+    tree = pp.Tree.from_parents(parent, lengths, rooted.tip_names)
     data = inputs.characters(tree, 2, 2 * SLOW, count).drop_contradicting("variable")
     model = pp.models.character_matrix(priors=matrices.PRIORS)
     sites = ["tree_length", "gamma_shape"]

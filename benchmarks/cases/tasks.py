@@ -8,7 +8,7 @@ from functools import partial
 
 from harness import measure, peak_megabytes, seconds_a_call
 
-_BRIEF = 0.3  # CPU seconds, below which a warm call is repeated
+_BRIEF = 0.5  # CPU seconds, below which a warm call is repeated
 
 
 @dataclass(frozen=True)
