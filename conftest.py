@@ -17,21 +17,9 @@ os.environ.setdefault(
 gc.set_threshold(100_000)
 
 
-@pytest.fixture(scope="session")
-def make_room():
-    """A function that drops JAX's compiled code before it can take all of Linux's memory maps."""
-
-    def drop():
-        import jax
-
-        maps = Path("/proc/self/maps")
-        if maps.exists() and maps.read_bytes().count(b"\n") > 25_000:  # of 65,530
-            jax.clear_caches()
-            gc.collect()
-
-    return drop
-
-
 @pytest.fixture(scope="module", autouse=True)
-def _room_for_each_file(make_room):
+def _room_for_each_file():
+    """Many tests compile without a model, which is where the package looks for room."""
+    from phylo_ppl.inference.compilation import make_room
+
     make_room()

@@ -1,9 +1,11 @@
 """Reuse of compiled code between calls, keyed on what a model computes."""
 
+import gc
 import hashlib
 import threading
 from collections.abc import Callable, Iterator
 from functools import wraps
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,6 +13,8 @@ import numpy as np
 from jax.extend import core
 
 _RUNNING_A_MODEL = threading.RLock()
+# Linux allows a process 65,530 memory maps, and each compiled model keeps a thousand or more.
+_MAPS, _MOST_MAPS = Path("/proc/self/maps"), 40_000
 
 
 def runs_models[**Arguments, Result](
@@ -29,6 +33,13 @@ def runs_models[**Arguments, Result](
     return alone
 
 
+def make_room() -> None:
+    """Drop compiled code before the next compilation could crash. The disk cache keeps it."""
+    if _MAPS.exists() and _MAPS.read_bytes().count(b"\n") > _MOST_MAPS:
+        jax.clear_caches()
+        gc.collect()
+
+
 class Program:
     """Functions of a model, equal to others if they trace to the same program.
 
@@ -39,6 +50,7 @@ class Program:
 
     @runs_models
     def __init__(self, function: Callable[..., Any], *examples: Any) -> None:
+        make_room()
         self.function = function
         traced = jax.jit(lambda *arguments: function(*arguments), keep_unused=True).trace(*examples)
         lowered = traced.lower()

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -35,7 +35,7 @@ def num_batches(density: Density, settings: Settings, num_chains: int) -> int:
     return math.ceil(num_chains / max(room, 1))
 
 
-@cache
+@lru_cache(maxsize=8)
 @runs_models
 def _largest_array(density: Density) -> int:
     def sizes(jaxpr: Any) -> Iterator[int]:

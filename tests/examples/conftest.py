@@ -53,9 +53,8 @@ def draw_figures():
 
 
 @pytest.fixture(autouse=True)
-def reduced(monkeypatch, tmp_path, data_dir, make_room):
+def reduced(monkeypatch, tmp_path, data_dir):
     """Work in an empty folder. Afterwards, draw the figures and look for gaps in the reports."""
-    make_room()
     public = {function for name in pp.__all__ if isfunction(function := getattr(pp, name))}
     # `fit` is capped through its options, since it is also held as a default argument.
     replacements = {function: capped(function) for function in public - {pp.fit}}

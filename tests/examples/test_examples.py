@@ -58,7 +58,7 @@ def own_files():
 
 
 @each(sorted(ROOT.glob("models/*.py")))
-def test_published_analysis(path, monkeypatch, subtests, make_room):
+def test_published_analysis(path, monkeypatch, subtests):
     parsers, parse_args = [], ArgumentParser.parse_args
 
     def with_one_replicate(parser):
@@ -68,7 +68,6 @@ def test_published_analysis(path, monkeypatch, subtests, make_room):
         return options
 
     def run(*arguments):
-        make_room()
         monkeypatch.setattr(sys, "argv", [str(path), *arguments])
         runpy.run_path(str(path), run_name="__main__")
 

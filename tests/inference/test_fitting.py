@@ -11,6 +11,7 @@ import xarray as xr
 from scipy.special import softmax
 
 import phylo_ppl as pp
+from phylo_ppl.inference import compilation
 from phylo_ppl.inference.compilation import Program
 
 TREE, TRAIT = pp.datasets.simulated()
@@ -152,3 +153,14 @@ def test_a_program_sees_a_change_deep_in_a_large_constant(convert):
     changed[54_321] = np.nextafter(changed[54_321], 0)
     assert program(constant) == program(constant.copy())
     assert program(constant) != program(changed)
+
+
+@pytest.mark.skipif(not compilation._MAPS.exists(), reason="only Linux limits memory maps")
+def test_compiled_code_is_dropped_before_it_takes_all_memory_maps(monkeypatch):
+    dropped = []
+    monkeypatch.setattr(compilation.jax, "clear_caches", lambda: dropped.append(True))
+    in_use = compilation._MAPS.read_bytes().count(b"\n")
+    for limit, expected in [(2 * in_use, []), (in_use // 2, [True])]:
+        monkeypatch.setattr(compilation, "_MOST_MAPS", limit)
+        compilation.Program(lambda x: x + 1, 1.0)
+        assert dropped == expected
