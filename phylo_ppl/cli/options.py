@@ -172,6 +172,7 @@ SAMPLER = (
     Option("seed", "the same seed gives the same results", type=int, metavar="N"),
     Option("target_accept_prob", "raise it if transitions diverge", type=float, metavar="X"),
     Option("max_tree_depth", "default 10", type=int, metavar="N"),
+    Option("device", "cpu (default) or gpu, which pays only on large work", metavar="NAME"),
 )
 CHECKPOINT = (
     Option("checkpoint", "save progress here; the same command resumes", metavar="DIR"),
