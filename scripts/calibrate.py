@@ -3,7 +3,8 @@
 uv run python scripts/calibrate.py FOLDER [CASE ...] [--replicates 200] [--figure PATH]
 
 Each case's ranks are saved in FOLDER as it ends, and a case that is there is not run again.
-The exit status is 1 if a model fails, or if a wrong fit passes.
+A model that fails gets nine times as many new replicates. The exit status is 1 if it fails
+those too, or if a wrong fit passes.
 """
 
 import argparse
@@ -242,23 +243,35 @@ def main() -> int:
     parser.add_argument("--figure", type=Path)
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
-    results = {}
-    for name in options.cases or known:
-        stem = "_".join(name.replace(":", "").split())
-        if not (path := options.folder / f"{stem}_{options.replicates}.nc").exists():
-            run(name, known[name], options.replicates, path)
-        results[name] = xr.load_dataset(path, engine="h5netcdf")
 
-    table = pd.DataFrame.from_dict({name: summary(r) for name, r in results.items()}, "index")
+    def ranks(name: str, size: int) -> xr.Dataset:
+        path = options.folder / f"{'_'.join(name.replace(':', '').split())}_{size}.nc"
+        if not path.exists():
+            run(name, known[name], size, path)
+        return xr.load_dataset(path, engine="h5netcdf")
+
+    size = options.replicates
+    results = {name: ranks(name, size) for name in options.cases or known}
+    rows = {name: summary(own) for name, own in results.items()}
+    right = [name for name in results if not name.startswith("wrong")]
+    limit = LEVEL / max(len(right), 1)
+    failing = {name for name, row in rows.items() if row["p, adjusted"] < limit}
+    for name in sorted(failing.intersection(right)):
+        # One run in twenty has a failure by chance. A fault shows far more in new replicates.
+        row = rows[f"{name}, again"] = summary(
+            ranks(name, 10 * size).isel(replicate=slice(size, None))
+        )
+        if row["p, adjusted"] >= LEVEL:
+            failing.remove(name)
+
+    table = pd.DataFrame.from_dict(rows, "index")
     print("| Case |", " | ".join(table.columns), "|\n" + "|---" * (table.shape[1] + 1) + "|")
-    row = "| {} | {} | {} | {:.3f} | {:.2g} | {:.2g} | {} | {:.2f}% | {:.0f} |"
-    print(*(row.format(*cells) for cells in table.itertuples()), sep="\n")
+    line = "| {} | {} | {} | {:.3f} | {:.2g} | {:.2g} | {} | {:.2f}% | {:.0f} |"
+    print(*(line.format(*cells) for cells in table.itertuples()), sep="\n")
     if options.figure:
         draw(results, options.figure)
-    is_wrong = table.index.str.startswith("wrong")
-    limit = LEVEL / max((~is_wrong).sum(), 1)
-    faults = table.index[(table["p, adjusted"] < limit) != is_wrong]
-    print(f"\nA case fails if its adjusted p is below {limit:.2g}. Not as expected: {list(faults)}")
+    faults = [name for name in results if (name in failing) == (name in right)]
+    print(f"\nThe limit for an adjusted p is {limit:.2g}. Not as expected: {faults}")
     return int(len(faults) > 0)
 
 
