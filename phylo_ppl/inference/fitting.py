@@ -24,7 +24,7 @@ from phylo_ppl.inference.jobs import Client
 from phylo_ppl.inference.kernel import Settings
 from phylo_ppl.inference.labels import site_axes
 from phylo_ppl.inference.options import FitOptions
-from phylo_ppl.inference.parallel import progress
+from phylo_ppl.inference.parallel import one_blas_thread, progress
 from phylo_ppl.inference.problem import ModelFunction, Problem, describe_model, stored_name
 from phylo_ppl.inference.seeds import chosen_seed, seed_of_fit
 from phylo_ppl.io.files import FilePath
@@ -202,7 +202,7 @@ class Run:
         options, checkpoint = self.options, self.checkpoint
         until = options.num_warmup + options.num_samples
         total = until * options.num_chains * len(self.problems)
-        with progress("compiling", total, options.progress_bar) as bar:
+        with progress("compiling", total, options.progress_bar) as bar, one_blas_thread():
             self._plan()
             if checkpoint:
                 checkpoint.claim(*self._identity())

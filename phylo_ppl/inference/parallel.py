@@ -4,7 +4,10 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
 
+from threadpoolctl import ThreadpoolController
 from tqdm import tqdm
 
 from phylo_ppl._jax_setup import usable_cores
@@ -22,6 +25,23 @@ def progress(description: str, total: int, show: bool, delay: float = 0) -> Iter
     """Show a progress bar, after `delay` seconds."""
     with tqdm(desc=description, total=total, disable=not show, delay=delay, unit=" draws") as bar:
         yield bar
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    import_module("scipy.linalg")  # Only a library that is loaded can be found.
+    return ThreadpoolController().select(user_api="blas")
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Keep BLAS to one core in all threads.
+
+    L-BFGS-B's tiny triangular solves wake all of OpenBLAS's threads, which then spin. When the
+    cores are busy, as our own threads keep them, that takes ten times as long as the search.
+    """
+    with _blas().limit(limits=1):
+        yield
 
 
 def in_threads[Task, Result](

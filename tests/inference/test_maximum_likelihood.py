@@ -5,6 +5,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from scipy import stats
+from threadpoolctl import threadpool_info
 
 import phylo_ppl as pp
 from phylo_ppl.inference.optimization.surface import Surface
@@ -142,6 +143,20 @@ def test_a_repeated_call_sees_new_data_and_changed_variables():
         assert pp.maximum_likelihood(reads_a_variable, TREE, None)["mean"] == pytest.approx(
             observed
         )
+
+
+def test_a_search_has_one_blas_thread_and_gives_the_others_back():
+    def blas_threads():
+        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+    def model(tree, data):
+        seen.update(blas_threads())
+        numpyro.sample("y", dist.Normal(numpyro.sample("mean", dist.Normal())), obs=data)
+
+    before, seen = blas_threads(), set()
+    pp.maximum_likelihood(model, pp.Tree.from_newick("(A:1,B:1);"), np.ones(2), num_starts=1)
+    assert seen <= {1}
+    assert blas_threads() == before
 
 
 def test_a_factor_must_be_assigned():

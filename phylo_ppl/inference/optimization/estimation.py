@@ -13,12 +13,13 @@ from phylo_ppl.inference.likelihood import SiteNames
 from phylo_ppl.inference.optimization.curvature import Curvature
 from phylo_ppl.inference.optimization.memory import search_over
 from phylo_ppl.inference.optimization.result import MaximumLikelihood
-from phylo_ppl.inference.parallel import progress
+from phylo_ppl.inference.parallel import one_blas_thread, progress
 from phylo_ppl.inference.problem import ModelFunction, Problem
 from phylo_ppl.inference.seeds import chosen_seed
 
 
 @on_cpu
+@one_blas_thread()
 def maximum_likelihood(
     model: ModelFunction,
     tree: Tree,
