@@ -11,7 +11,7 @@ import numpyro.distributions as dist
 
 from phylo_ppl.data.ascertainment import CODINGS
 
-_VALUE = r"""'[^']*'|"[^"]*"|\[[^\]]*\]|-?\w+(?:\.\d+)?|\.\.\."""
+_VALUE = r"""'[^']*'|"[^"]*"|\[[^\]]*\]|\{[^}]*\}|-?\w+(?:\.\d+)?|\.\.\."""
 _KEYWORD = re.compile(
     rf"""(?<![\w'"/.-])(?P<keyword>[a-z_]+)\b(?:(?P<equals>=)(?P<value>{_VALUE})?)?"""
 )
@@ -45,8 +45,11 @@ def as_flags(message: str, options: Iterable[Option]) -> str:
     def rewrite(found: re.Match[str]) -> str:
         keyword, value = found["keyword"], (found["value"] or "").strip("[]").replace(", ", " ")
         is_prose = not found["equals"] and "_" not in keyword
-        if keyword not in flags or is_prose or value == "False":
+        if keyword not in flags or is_prose or value == "False" or value.endswith("...}"):
             return found[0]
+        if value.startswith("{"):
+            pairs = re.findall(rf"""['"]([^'"]*)['"]: ({_VALUE})""", value)
+            value = " ".join(map("=".join, pairs))
         return flags[keyword] if value in ("", "True", "...") else f"{flags[keyword]} {value}"
 
     message = _CALL.sub(r"\1", message).replace("data.with_states([...])", "states=")

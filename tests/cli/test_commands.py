@@ -252,6 +252,7 @@ def test_a_missing_file_is_named(tmp_path, capsys):
         ("Use read_tree(path, rooted=True) or", "Use --rooted or"),
         ("match(tree, data, unmatched='prune')", "--unmatched 'prune'"),
         ("Choose one with index=0 (or", "Choose one with --index 0 (or"),
+        ("""use rename_states={"0": 1, '2': 3}.""", "use --rename-states 0=1 2=3."),
         ("The index of 'num_samples' in a/seed=1.csv", None),
     ],
 )
