@@ -6,10 +6,12 @@ from dataclasses import replace
 from inspect import signature
 from typing import Any
 
+import numpy as np
+
 from phylo_ppl import models
 from phylo_ppl.cli.inputs import Inputs, characters_in, matched, tree_in
 from phylo_ppl.cli.options import Option, distribution
-from phylo_ppl.data import DataError, ancestors_as_tips
+from phylo_ppl.data import DataError, Tree, ancestors_as_tips
 from phylo_ppl.data.ascertainment import CODINGS
 from phylo_ppl.data.errors import list_some
 from phylo_ppl.data.matching import pair_with_tree
@@ -69,8 +71,8 @@ def matrix_with_fossils(arguments: Namespace) -> Inputs:
     """Do as `whole_matrix`, and read any table of fossils."""
     if "fossils" not in arguments:
         return whole_matrix(arguments)
-    tree, ancestors = ancestors_as_tips(tree_in(arguments))
-    inputs = matched(arguments, tree, characters_in(arguments))
+    tree = tree_in(arguments)
+    inputs = matched(arguments, ancestors_as_tips(tree)[0], characters_in(arguments))
     fossils = read_traits(arguments.fossils, columns=["min_age", "max_age"])
     inputs.origin["Fossils"] = arguments.fossils
     if stray := pair_with_tree(inputs.tree, fossils).taxa_without_tip:
@@ -80,9 +82,28 @@ def matrix_with_fossils(arguments: Namespace) -> Inputs:
                 "names, or leave them out with --unmatched missing."
             )
         inputs.origin["Fossils without a tip"] = f"{len(stray):,}, left out: {list_some(stray)}"
-    ancestors = tuple(name for name in ancestors if name in inputs.tree.tip_names)
+    ancestors = _ancestors_among(tree, inputs.tree.tip_names)
     keywords = {"fossils": fossils.drop(index=stray), "sampled_ancestors": ancestors}
     return replace(inputs, keywords=keywords)
+
+
+def _ancestors_among(tree: Tree, tips: Sequence[str]) -> tuple[str, ...]:
+    """Return the sampled ancestors that are among `tips`, and still have a descendant there."""
+    tree, names = ancestors_as_tips(tree)
+    lengths = np.ones(tree.num_nodes)
+    lengths[: tree.num_tips] = [name not in names for name in tree.tip_names]
+    return ancestors_as_tips(tree.with_branch_lengths(lengths).prune(keep=tips))[1]
+
+
+def with_shared_ancestors(sample: Sequence[Tree], tips: Sequence[str]) -> list[Tree]:
+    """Make the sampled ancestors tips. One model serves all the trees, so they must agree."""
+    first, *others = (set(_ancestors_among(tree, tips)) for tree in sample)
+    if disputed := set().union(*(first ^ other for other in others)):
+        raise DataError(
+            f"Only some of the trees have {list_some(sorted(disputed))} as a sampled ancestor, so "
+            "one model cannot date them all. Choose one tree with --index."
+        )
+    return [ancestors_as_tips(tree)[0] for tree in sample]
 
 
 def _substitution(**options: Any) -> Any:

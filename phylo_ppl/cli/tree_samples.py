@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from phylo_ppl.analyses.clades import reference_for
 from phylo_ppl.cli.inputs import Inputs
+from phylo_ppl.cli.matrices import with_shared_ancestors
 from phylo_ppl.cli.options import ENCODING, THINNING, TREE_FILE, given
-from phylo_ppl.data import DataError, Tree
+from phylo_ppl.data import DataError, Tree, ancestors_as_tips
 from phylo_ppl.data.errors import count
 from phylo_ppl.inference.many import tree_sample
 from phylo_ppl.io import read_trees
@@ -51,6 +52,8 @@ def read_inputs(
             raise DataError("--reference is for a sample of trees, and here there is only one.")
         return inputs
     tips = inputs.tree.tip_names
+    if "fossils" in arguments:
+        sample = with_shared_ancestors(sample, tips)
     trees = [tree.prune(keep=tips) for tree in sample]
     own = _reference(arguments, tips) if "reference" in arguments else None
     origin = inputs.origin | {
@@ -68,4 +71,4 @@ def _reference(arguments: Namespace, tips: Sequence[str]) -> Tree:
                 f"--reference takes one tree, and this file holds {len(others) + 1:,}. Leave it "
                 "out to use the sample's tree of maximum clade credibility."
             )
-        return first.prune(keep=tips)
+        return (ancestors_as_tips(first)[0] if "fossils" in arguments else first).prune(keep=tips)

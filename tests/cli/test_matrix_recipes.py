@@ -43,3 +43,25 @@ def test_dating_reads_calibrations_and_fossils(run, capsys):
     assert inputs.origin["Fossils without a tip"] == "1, left out: 'Odd'"
     assert run("dating") == 1
     assert "needs --calibrations or --fossils" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("tree", ["(((A:2)Old:1,B:3):1,(C:2,Dead:1):2);", "(((A)Old,B),(C,Dead));"])
+def test_a_fossil_whose_descendants_are_pruned_is_no_ancestor(run, tmp_path, tree):
+    (tmp_path / "tree.nwk").write_text(tree)
+    (tmp_path / "data.csv").write_text("taxon,x\nOld,0\nB,1\nC,1\nDead,0\n")
+    assert run("dating", "--fossils", "ages.csv", "--unmatched", "prune") == 0
+    assert run.found[0].limits.ancestors == ()
+
+
+def test_the_trees_of_a_sample_share_their_sampled_ancestors(run, tmp_path, capsys):
+    options = "dating", "--fossils", "ages.csv", "--unmatched", "missing"
+    (tmp_path / "tree.nwk").write_text("(((A)Old,B),(C,Dead));\n(((B)Old,A),(C,Dead));")
+    assert run(*options) == 0
+    model, inputs = run.found
+    assert model.limits.ancestors == ("Old",)
+    assert [tree.num_tips for tree in inputs.trees] == [5, 5]
+    (tmp_path / "tree.nwk").write_text(
+        "(((A:2,Old:1):1,B:3):1,(C:2,Dead:1):2);\n(((A:2,Old:0):1,B:3):1,(C:2,Dead:1):2);"
+    )
+    assert run(*options) == 1
+    assert "Only some of the trees have 'Old' as a sampled ancestor" in capsys.readouterr().err
