@@ -1,11 +1,14 @@
 """Which device runs what. A GPU is far slower than a CPU on small work, so it must be asked for."""
 
+import platform
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
 from typing import Literal
 
 import jax
+
+from phylo_ppl.data.errors import DataError
 
 type Device = Literal["cpu", "gpu"]
 
@@ -24,8 +27,21 @@ def usual_device() -> Device:
     return "cpu" if "cpu" in (jax.config.values["jax_platforms"] or "cpu") else "gpu"
 
 
+def require_device(device: Device) -> None:
+    """Refuse a device that this process, which may be a Dask worker, cannot use."""
+    try:
+        jax.devices(device)
+    except RuntimeError as error:
+        raise DataError(
+            f"JAX finds no {device.upper()} on {platform.node()}. Leave out device={device!r}, or "
+            "see that JAX_PLATFORMS allows it; a GPU also needs JAX's build for it, such as "
+            "jax[cuda13]."
+        ) from error
+
+
 def on_device(device: Device) -> AbstractContextManager:
     """Make a device JAX's default in this thread."""
+    require_device(device)
     # Even a needless setting would be a part of the key of all compiled code.
     is_default = not jax.config.values["jax_default_device"] and jax.default_backend() == device
     return nullcontext() if is_default else jax.default_device(device)

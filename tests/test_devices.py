@@ -141,3 +141,6 @@ def test_a_device_that_is_not_there_is_refused():
     if not HAS_GPU:
         with pytest.raises(pp.DataError, match="JAX finds no GPU"):
             fit(device="gpu")
+        # With a client, only a worker can tell.
+        with pytest.raises(pp.DataError, match="JAX finds no GPU"):
+            devices.on_device("gpu")

@@ -9,7 +9,7 @@ import numpy as np
 
 from phylo_ppl.data import DataError
 from phylo_ppl.data.errors import check_count, unknown_name
-from phylo_ppl.devices import Device, usual_device
+from phylo_ppl.devices import Device, require_device, usual_device
 from phylo_ppl.inference.jobs import Client, check_client
 from phylo_ppl.inference.problem import Problem, Trace, is_latent
 from phylo_ppl.io.files import FilePath
@@ -80,10 +80,4 @@ def _check_device(device: Device | None, client: Client) -> None:
     if device not in (None, "cpu", "gpu"):
         raise DataError(f"device={device!r} must be 'cpu' or 'gpu'.")
     if device is not None and client is None:
-        try:
-            jax.devices(device)
-        except RuntimeError as error:
-            raise DataError(
-                f"JAX finds no {device.upper()}. Leave out device={device!r}, or see that "
-                "JAX_PLATFORMS allows it; a GPU also needs JAX's build for it, such as jax[cuda13]."
-            ) from error
+        require_device(device)
