@@ -163,8 +163,8 @@ def _stage_cotangents(saved: tuple, cotangents: tuple[Array, Array]) -> tuple:
     # Each stage feeds those after it, and the first state feeds them all.
     rows = np.arange(count), _STAGES.T, _TABLEAU.b_sol, states, survivals
     zeros = jax.tree.map(jnp.zeros_like, (states, linear, quadratic))
-    of_states, *varying = lax.scan(stage, zeros, rows, reverse=True)[0]
-    return _total(of_states), _Equations(*varying, None, None), None
+    of_states, of_linear, of_quadratic = lax.scan(stage, zeros, rows, reverse=True)[0]
+    return _total(of_states), _Equations._make([of_linear, of_quadratic, None, None]), None
 
 
 def _change_and_error(first: Array, equations: _Equations, lengths: Array) -> tuple[Array, Array]:
