@@ -13,14 +13,14 @@ import numpy as np
 from jax import Array, lax
 
 from phylo_ppl.data import DataError
-from phylo_ppl.distributions import SSE, BranchLengths
+from phylo_ppl.distributions import BranchLengths
 from phylo_ppl.distributions.ages import NodeAges
 from phylo_ppl.inference import kernel, laplace, packing
 from phylo_ppl.inference.compilation import Program, runs_models
 from phylo_ppl.inference.failures import explain_failure
 from phylo_ppl.inference.kernel import Settings, State
 from phylo_ppl.inference.moves import Move, plan
-from phylo_ppl.inference.problem import Problem, Trace, chain_of
+from phylo_ppl.inference.problem import Problem, Trace, solves_equations
 from phylo_ppl.inference.target import Point, Target
 from phylo_ppl.kernels.loops import write
 
@@ -59,7 +59,7 @@ class Density:
         """Trace a model."""
 
         def read(trace: Trace) -> tuple[Density, dict[str, Any]]:
-            is_costly = any(isinstance(chain_of(site), SSE) for site in trace.values())
+            is_costly = solves_equations(trace)
             most_dense = max(_MOST_DENSE.get(type(site.get("fn")), 20) for site in trace.values())
             density = cls(problem, *plan(trace), is_costly=is_costly, most_dense=most_dense)
             values = {move.site: jnp.asarray(trace[move.site]["value"]) for move in density.moves}
