@@ -14,6 +14,7 @@ from phylo_ppl.data import Tree
 from phylo_ppl.data.errors import count
 from phylo_ppl.data.labelling import entry_name
 from phylo_ppl.data.versions import STAMP
+from phylo_ppl.devices import on_cpu
 from phylo_ppl.inference.optimization.curvature import (
     NOT_IDENTIFIED,
     ON_BOUND,
@@ -153,6 +154,7 @@ class MaximumLikelihood(Mapping[str, xr.DataArray]):
         return in_standard_order(self._surface.problem, self._point.values)
 
     @cached_property
+    @on_cpu
     def _uncertainty(self) -> Uncertainty:
         parts = self._curvature.uncertainty(self._surface)
         problem, values = self._surface.problem, self._point.values
