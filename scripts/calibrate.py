@@ -103,7 +103,7 @@ def skyline_tree(drawn: dict, rng: np.random.Generator) -> tuple[pp.Tree, None] 
 
 
 def sse_clade(drawn: dict, rng: np.random.Generator, is_null: bool) -> tuple | None:
-    """Simulate a clade event by event, and keep it only if it has as many tips as `SMALL`."""
+    """Simulate a clade forwards, and keep it only if it has as many tips as `SMALL`."""
     (gain, loss), classes = drawn["rate"], 1 + ("switch_rate" in drawn)
     matrix = np.kron(np.eye(classes), [[0, gain], [loss, 0]])
     matrix += drawn.get("switch_rate", 0) * np.kron(1 - np.eye(classes), np.eye(2))

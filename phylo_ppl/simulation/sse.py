@@ -1,19 +1,17 @@
-"""A tree and a trait that drives its diversification, simulated together, event by event."""
+"""A tree and a trait that drives its diversification, simulated together."""
 
-import bisect
-import math
-import random
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from phylo_ppl.data import Characters, DataError, Tree, limits
+from phylo_ppl.data import Characters, DataError, Tree
 from phylo_ppl.data.labelling import StateSpace
 from phylo_ppl.distributions.sse import SSE
 from phylo_ppl.maps import Events, StochasticMaps
 from phylo_ppl.simulation.birth_death import Seed, check_size, numbered_tips
+from phylo_ppl.simulation.lineages import Clade, grow_clade
 
 
 class SimulatedClade(NamedTuple):
@@ -70,11 +68,9 @@ def simulate_sse(
     if not weights.any() or not law.speciation.any():
         raise DataError("Speciation is 0 in every state that the root may be in.")
     rng = np.random.default_rng(seed)
-    clade = _Clade(law, random.Random(int(rng.integers(2**62))))
-    while not clade.grow(weights, num_tips, age):
-        pass
+    clade = grow_clade(law, weights, num_tips, age, rng)
     names = law.states or tuple(map(str, range(law.event_shape[1])))
-    return clade.reconstruct(StateSpace(names, law.classes), rng)
+    return _reconstruct(clade, StateSpace(names, law.classes), rng)
 
 
 def _root_weights(law: SSE) -> np.ndarray:
@@ -82,98 +78,38 @@ def _root_weights(law: SSE) -> np.ndarray:
     return np.ones(size) if root is None else np.tile(root, size // len(root))
 
 
-class _Clade:
-    """Lineages as segments, each of which ends at a split, a death or a change of state."""
+def _reconstruct(clade: Clade, space: StateSpace, rng: np.random.Generator) -> SimulatedClade:
+    """Join the segments into branches, each of which ends at a tip or at a split of the tree."""
+    parent, state, start, end = clade
+    segments = np.arange(len(parent))
+    is_node = np.bincount(parent[1:], minlength=len(parent)) != 1
+    is_top = is_node[parent] & (segments > 0)
+    # Find the node below each segment, doubling the reach in each round.
+    below = segments.copy()
+    below[parent[1:]] = segments[1:]
+    below[is_node] = segments[is_node]
+    while not is_node[below].all():
+        below = below[below]
 
-    def __init__(self, law: SSE, rng: random.Random) -> None:
-        changes = law.rates * (1 - np.eye(len(law.rates)))
-        self.thresholds = np.c_[changes, law.extinction[0], law.speciation[0]].cumsum(1).tolist()
-        self.fractions = law.sampling_fraction[0].tolist()
-        self.rng, self.num_events = rng, 0
+    root, tops = below[0], segments[is_top][::-1]
+    nodes = np.append(below[tops], root)
+    number = np.empty_like(segments)
+    number[nodes] = np.arange(len(nodes))
+    names = numbered_tips((len(nodes) + 1) // 2, rng)
+    # Each branch has its top segment for a length at first, which tells where the tree puts it.
+    shape = Tree.from_parents(np.append(number[parent[tops]], -1), np.append(tops, 0), names)
+    tops = np.asarray(shape.branch_lengths[:-1], int)
+    nodes, lengths = below[tops], end[below[tops]] - start[tops]
+    tree = shape.with_branch_lengths(np.append(lengths, 0))
 
-    def _begin(self, parent: int, state: int, luck: float) -> None:
-        """Add a segment. A lineage is sampled if its luck is below its state's fraction."""
-        self.living[state].append((len(self.segments), luck))
-        self.segments.append((parent, state, self.time))
-        self.num_sampled += luck < self.fractions[state]
-
-    def grow(self, weights: np.ndarray, num_tips: int | None, age: float | None) -> bool:
-        """Make one attempt, and say whether it gave the clade that was asked for."""
-        rng, size = self.rng, len(weights)
-        self.living: list[list[tuple[int, float]]] = [[] for _ in range(size)]
-        self.segments: list[tuple[int, int, float]] = []
-        self.time, self.num_sampled = 0.0, 0
-        first = rng.choices(range(size), weights.tolist())[0]
-        self.segments.append((-1, first, 0.0))
-        for _ in range(1 if age is None else 2):
-            self._begin(0, first, rng.random())
-        while True:
-            self.num_events += 1
-            if self.num_events > limits.MAX_SIMULATED_EVENTS:
-                what = "events in the simulation, which dies out too often or grows too large"
-                limits.enforce("MAX_SIMULATED_EVENTS", self.num_events, what)
-            hazards = [
-                len(own) * row[-1] for own, row in zip(self.living, self.thresholds, strict=True)
-            ]
-            total = sum(hazards)
-            self.time += rng.expovariate(total) if total else math.inf
-            if self.time >= (age or math.inf):
-                self.time = age or math.inf
-                return age is not None and self._count_sampled_children()[0] == 2
-            state = rng.choices(range(size), hazards)[0]
-            own, row = self.living[state], self.thresholds[state]
-            index, event = rng.randrange(len(own)), bisect.bisect(row, rng.random() * row[-1])
-            segment, luck = own[index]
-            offspring = [(event, luck)] if event < size else []
-            if event > size:
-                offspring = [(state, luck), (state, rng.random())]
-            others = self.num_sampled - (luck < self.fractions[state])
-            if others + sum(u < self.fractions[s] for s, u in offspring) > (num_tips or math.inf):
-                return True
-            own[index], self.num_sampled = own[-1], others
-            own.pop()
-            for child in offspring:
-                self._begin(segment, *child)
-
-    def _tips(self) -> list[int]:
-        pairs = zip(self.living, self.fractions, strict=True)
-        return [segment for own, fraction in pairs for segment, luck in own if luck < fraction]
-
-    def _count_sampled_children(self) -> list[int]:
-        counts = [0] * len(self.segments)
-        for segment in self._tips():
-            while (segment := self.segments[segment][0]) >= 0:
-                counts[segment] += 1
-                if counts[segment] > 1:
-                    break
-        return counts
-
-    def reconstruct(self, space: StateSpace, rng: np.random.Generator) -> SimulatedClade:
-        """Keep the sampled species and their ancestors."""
-        counts, tips = self._count_sampled_children(), self._tips()
-        ends = tips + [segment for segment, count in enumerate(counts) if count == 2]
-        root, node_of = len(tips), {segment: node for node, segment in enumerate(ends)}
-        split_time = {parent: start for parent, _, start in self.segments}
-        parents, lengths, changes = [-1] * len(ends), [0.0] * len(ends), []
-        for node, segment in enumerate(ends):
-            end = split_time.get(segment, self.time)
-            found: list[tuple[float, int, int]] = []
-            while node != root:
-                parent, state, start = self.segments[segment]
-                if parent in node_of:
-                    parents[node], lengths[node] = node_of[parent], end - start
-                    changes += [(node, (t - start) / (end - start), *pair) for t, *pair in found]
-                    break
-                if self.segments[parent][1] != state:
-                    found.append((start, self.segments[parent][1], state))
-                segment = parent
-        names = numbered_tips(len(tips), rng)
-        tree = Tree.from_parents(parents, lengths, names)
-        node, *columns = np.reshape(changes, (-1, 4)).T
-        node = np.argsort(Tree.node_order(parents, names))[node.astype(int)]
-        events = Events.of(0 * node, node, *columns).take(np.lexsort((columns[0], node)))
-        observed = [space.observed[self.segments[tip][1] % len(space.observed)] for tip in tips]
-        trait = Characters.from_dict(dict(sorted(zip(names, observed, strict=True))))
-        root_state = np.array([self.segments[ends[root]][1]])
-        history = StochasticMaps.from_events(tree, space, root_state, events)
-        return SimulatedClade(tree, trait.with_states(space.observed), history)
+    number[nodes] = np.arange(len(nodes))
+    changed = segments[(state != state[parent]) & (segments > root)]
+    changed = changed[number[below[changed]].argsort(kind="stable")]
+    node = number[below[changed]]
+    position = (start[changed] - start[tops[node]]) / lengths[node]
+    events = Events.of(0 * node, node, position, state[parent[changed]], state[changed])
+    observed = np.eye(len(space.observed))[state[nodes[: len(names)]] % len(space.observed)]
+    trait = Characters.from_tips(tree, observed, states=space.observed)
+    return SimulatedClade(
+        tree, trait, StochasticMaps.from_events(tree, space, state[[root]], events)
+    )

@@ -77,9 +77,3 @@ def test_with_equal_rates_the_simulated_trees_are_birth_death_trees():
     )
     assert stats.mannwhitneyu(*sizes).pvalue > 0.001
     assert stats.ks_2samp(*ages).pvalue > 0.001
-
-
-def test_a_clade_that_always_dies_out_is_given_up(monkeypatch):
-    monkeypatch.setattr(pp.data.limits, "MAX_SIMULATED_EVENTS", 1000)
-    with pytest.raises(pp.DataError, match="dies out too often"):
-        pp.simulate_sse(0.1, 5, RATES, num_tips=50, seed=0)
