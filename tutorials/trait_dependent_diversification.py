@@ -77,7 +77,7 @@ print(pp.compare_diversification(tree, trait, sampling_fraction=SAMPLED))
 
 # %%
 clade = pp.simulate_sse(
-    [0.1, 0.4], 0.03, [[0, 0.03], [0.06, 0]], num_tips=233, sampling_fraction=SAMPLED, seed=3
+    [0.1, 0.6], 0.03, [[0, 0.05], [0.2, 0]], num_tips=233, sampling_fraction=SAMPLED, seed=3
 )
 print(clade.history)
 print(pp.compare_diversification(clade.tree, clade.trait, sampling_fraction=SAMPLED))
