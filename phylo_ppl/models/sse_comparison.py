@@ -1,7 +1,6 @@
 """Whether a trait drives diversification, judged against nulls in which something else does."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -101,15 +100,11 @@ def compare_diversification(
     check_characters(data)
 
     def best(model: Model) -> MaximumLikelihood:
-        search = partial(
-            maximum_likelihood, model, tree, data, seed=seed, progress_bar=progress_bar
-        )
-        found = search(num_starts=num_starts)
+        search: dict[str, Any] = {"num_starts": num_starts, "seed": seed}
         # Most starts can agree on a low maximum, and a null left there would favour the trait.
-        is_hasty = num_starts is None and found.num_starts < _FEWEST_STARTS_WITH_CLASSES
-        if is_hasty and "switch_rate" in model.defaults:
-            return search(num_starts=_FEWEST_STARTS_WITH_CLASSES)
-        return found
+        if "switch_rate" in model.defaults:
+            search["min_starts"] = _FEWEST_STARTS_WITH_CLASSES
+        return maximum_likelihood(model, tree, data, progress_bar=progress_bar, **search)
 
     candidates = diversification_candidates(data.num_states, with_hisse=with_hisse, **options)
     fits = {name: best(model) for name, model in candidates.items()}

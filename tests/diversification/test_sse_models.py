@@ -62,8 +62,8 @@ def test_the_root_scale_keeps_the_prior_and_its_bounds():
 
 @pytest.mark.slow
 def test_a_null_is_not_left_where_its_first_starts_agree(monkeypatch):
-    def search(model, tree, trait, *, num_starts, **_):
-        return SimpleNamespace(num_starts=num_starts or 10)
+    def search(model, tree, trait, *, num_starts, min_starts=10, **_):
+        return SimpleNamespace(num_starts=num_starts or min_starts)
 
     monkeypatch.setattr(sse_comparison, "maximum_likelihood", search)
     monkeypatch.setattr(sse_comparison, "aic_table", lambda fits: pd.DataFrame(index=list(fits)))

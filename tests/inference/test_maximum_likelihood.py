@@ -42,6 +42,15 @@ def test_primates_match_corhmm(primates, structure, root, rate, log_likelihood):
     assert best.on_bound == best.not_identified == []
 
 
+def test_min_starts_goes_on_where_the_first_starts_agree(primates):
+    floored, fixed = (
+        pp.maximum_likelihood(pp.models.mk(), *primates, **{name: 30})
+        for name in ("min_starts", "num_starts")
+    )
+    assert floored.num_agreeing == 30
+    np.testing.assert_array_equal(floored.start_log_likelihoods, fixed.start_log_likelihoods)
+
+
 @pytest.mark.parametrize("prior", [dist.Exponential(1e-3), dist.Uniform(0, 100)])
 def test_a_badly_scaled_prior_changes_nothing(primates, prior):
     best = pp.maximum_likelihood(pp.models.mk(priors={"rate": prior}), *primates)

@@ -26,6 +26,7 @@ def maximum_likelihood(
     data: Any,
     *,
     num_starts: int | None = None,
+    min_starts: int = 10,
     seed: int | None = 0,
     likelihood: SiteNames = None,
     progress_bar: bool = True,
@@ -40,8 +41,10 @@ def maximum_likelihood(
     model, tree, data
         As for `fit`.
     num_starts : int, optional
-        By default 10 if they agree. If not, starts are added, mostly near the highest maxima so
-        far, until 50 in a row find nothing higher; at most 150.
+        By default `min_starts` if they agree. If not, starts are added, mostly near the highest
+        maxima so far, until 50 in a row find nothing higher; at most 150.
+    min_starts : int
+        It is rounded up to a multiple of 10, and ignored if `num_starts` is given.
     seed : int or None
         It places the starts. None draws a fresh one.
     likelihood : str or sequence of str, optional
@@ -70,6 +73,7 @@ def maximum_likelihood(
     """
     if num_starts is not None:
         check_count("num_starts", num_starts, 1)
+    check_count("min_starts", min_starts, 1)
     seed = chosen_seed(seed)
     problem = Problem.checked(model, tree, data)
     problem.require_root()
@@ -77,7 +81,7 @@ def maximum_likelihood(
     surface = search.surface
     with progress("maximizing", 0, progress_bar, delay=2) as bar:
         bar.unit = " starts"
-        summit, heights = search.run(num_starts, seed, bar)
+        summit, heights = search.run(num_starts, min_starts, seed, bar)
 
     for _ in range(10):
         curvature = Curvature.at(surface, summit)

@@ -1,6 +1,7 @@
 """The search for the highest point of a likelihood: L-BFGS-B from many starts."""
 
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
@@ -49,23 +50,29 @@ class Search:
         seconds = time.perf_counter() - began
         return cls(surface, _rescaled(surface, centre, height), spread, seconds)
 
-    def run(self, num_starts: int | None, seed: int, bar: tqdm) -> tuple[Summit, np.ndarray]:
+    def run(
+        self, num_starts: int | None, min_starts: int, seed: int, bar: tqdm
+    ) -> tuple[Summit, np.ndarray]:
         """Return the best summit, and the log-likelihood that each start reached."""
         summits: list[Summit] = []
-        while count := _starts_to_add(_heights(summits), num_starts):
+        while count := _starts_to_add(_heights(summits), num_starts, min_starts):
             starts = range(len(summits), len(summits) + count)
-            bar.total = num_starts or starts.stop
+            bar.total = num_starts or max(min_starts, starts.stop)
             from_start = partial(self._climb_from, seed, _leaders(summits))
-            if self.seconds_a_step > _SECONDS_WORTH_A_THREAD:
-                summits += in_threads(from_start, starts, bar)
-            else:
-                summits += [from_start(start, bar.update) for start in starts]
+            summits += self._each(from_start, starts, bar)
 
-        self._refine(summits)
+        self._refine(summits, bar)
         best = summits[_heights(summits).argmax()]
         return best._replace(chart=best.chart.without_ceiling()), _heights(summits)
 
-    def _refine(self, summits: list[Summit]) -> None:
+    def _each(
+        self, work: Callable[[int, Report], Summit], numbers: Sequence[int], bar: tqdm
+    ) -> list[Summit]:
+        if self.seconds_a_step > _SECONDS_WORTH_A_THREAD and len(numbers) > 1:
+            return list(in_threads(work, numbers, bar))
+        return [work(number, bar.update) for number in numbers]
+
+    def _refine(self, summits: list[Summit], bar: tqdm) -> None:
         """Finish the best climb, and take those that agree with it past their ceilings."""
         heights = _heights(summits)
         first, *others = np.argsort(-heights, kind="stable").tolist()
@@ -75,11 +82,20 @@ class Search:
             if heights[index] >= heights[first] - AGREEMENT
             and np.isclose(summits[index].z, summits[index].chart.ceiling).any()
         ]
-        for number, index in enumerate([first, *held]):
+
+        def finish(index: int, _: Report) -> Summit:
+            chart, position = summits[index].chart, summits[index].position
+            return climb(self.surface.value_and_gradient, chart, position, FINE)
+
+        waiting = [first, *held]
+        chosen = waiting[:_MOST_REFINED]
+        while chosen:
+            for index, summit in zip(chosen, self._each(finish, chosen, bar), strict=True):
+                summits[index] = summit
             # After a few, only those go on that would otherwise seem to disagree.
-            if number < _MOST_REFINED or heights[index] < _heights(summits).max() - AGREEMENT:
-                chart, position = summits[index].chart, summits[index].position
-                summits[index] = climb(self.surface.value_and_gradient, chart, position, FINE)
+            waiting = [index for index in waiting if index not in chosen]
+            lowest = _heights(summits).max() - AGREEMENT
+            chosen = [index for index in waiting if heights[index] < lowest]
 
     def _climb_from(self, seed: int, leaders: list[Summit], start: int, report: Report) -> Summit:
         """Climb from a random place. After the first round, most are near a high summit."""
@@ -114,10 +130,10 @@ def _leaders(summits: list[Summit]) -> list[Summit]:
     return leaders
 
 
-def _starts_to_add(heights: np.ndarray, num_starts: int | None) -> int:
+def _starts_to_add(heights: np.ndarray, num_starts: int | None, min_starts: int) -> int:
     if num_starts is not None:
         return min(_STARTS_A_ROUND, num_starts - len(heights))
-    if not len(heights):
+    if len(heights) < min_starts:
         return _STARTS_A_ROUND
     agreeing = np.flatnonzero(heights >= heights.max() - AGREEMENT)
     has_one_summit = len(agreeing) >= 0.9 * len(heights)
