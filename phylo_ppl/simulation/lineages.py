@@ -99,7 +99,7 @@ class _Forest:
                 if (
                     time := _first_excess(rows["start"][own], rows["end"][own], num_tips)
                 ) is not None:
-                    winner, stop = attempt, time
+                    winner, stop = int(attempt), time
                     is_living &= rows["attempt"] < attempt
                     break
             living = recent[is_living]
