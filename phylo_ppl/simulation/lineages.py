@@ -103,7 +103,7 @@ class _Forest:
                     is_living &= rows["attempt"] < attempt
                     break
             living = recent[is_living]
-            largest = np.bincount(rows["attempt"][is_living & is_sampled]).max(initial=1)
+            largest = int(np.bincount(rows["attempt"][is_living & is_sampled]).max(initial=1))
         if winner is None:
             return None
         return self._clade(self._ancestry(self._sampled_at(stop)), winner, stop)
