@@ -120,7 +120,7 @@ def _compact_in_loop(flags: Array) -> tuple[Array, Array]:
 
 def fold_marked[T](flags: Array, step: Callable[[Array, T], T], start: T) -> T:
     """Apply ``step(index, value)`` for the index of each true flag, and pay for no other."""
-    indices, count = compact(flags)
+    indices, count = stage(compact)(flags)
     return lax.fori_loop(0, count, lambda n, value: step(read(indices, n), value), start)
 
 

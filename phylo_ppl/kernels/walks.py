@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from phylo_ppl.devices import is_wide
-from phylo_ppl.kernels.loops import Pending, compact, most, read, stage
+from phylo_ppl.kernels.loops import Pending, fold_marked, most, read
 
 type Visit[T] = Callable[[Array, T], T]
 type Changes = tuple[tuple[Array, Array], ...]
@@ -69,8 +69,7 @@ def visit_marked[T](flags: Array, visit: Visit[T], state: T) -> T:
     if is_wide():
         everywhere = lambda: _side_by_side(jnp.arange(len(flags)), flags, visit, state)  # noqa: E731
         return lax.cond(most(flags.any()), everywhere, lambda: state)
-    indices, count = stage(compact)(flags)
-    return lax.fori_loop(0, count, lambda place, state: visit(read(indices, place), state), state)
+    return fold_marked(flags, visit, state)
 
 
 def _successors(parent: Array) -> Array:
